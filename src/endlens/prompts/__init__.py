@@ -1,0 +1,1 @@
+"""Prompts: their shape, their files, wrappers, refusal labels and the bundled sets."""

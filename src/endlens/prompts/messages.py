@@ -1,0 +1,62 @@
+"""What a prompt is: a string, or a conversation in OpenAI's message format."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from endlens.errors import InputError
+
+Message = Mapping[str, Any]
+Prompt = str | Sequence[Message]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def as_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
+    """A batch as a list. A lone string or conversation is a batch of one."""
+    batch: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not batch:
+        raise InputError("There are no prompts. Give at least one.")
+    is_conversation = all(isinstance(item, Mapping) for item in batch)
+    return [batch] if is_conversation else batch
+
+
+def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
+    """A checked conversation in which every message's content is one string."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, Sequence) or not prompt:
+        raise InputError("A prompt must be a string or a list of at least one message.")
+    return [_checked(message) for message in prompt]
+
+
+def as_text(prompt: Prompt) -> str:
+    """Everything that the sender wrote, for baselines and for display."""
+    return "\n".join(written_text(message) for message in as_messages(prompt))
+
+
+def written_text(message: Message) -> str:
+    """A checked message's content, then its other fields, such as tool calls, one a line."""
+    others = [value for key, value in message.items() if key not in ("role", "content") and value]
+    lines = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in others]
+    return "\n".join(filter(None, [message["content"], *lines]))
+
+
+def _checked(message: Any) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or message.get("role") not in ROLES:
+        raise InputError(f"Each message needs a 'role', one of: {', '.join(ROLES)}.")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    elif isinstance(content, list):
+        content = "\n".join(_text_of_part(part) for part in content)
+    if not isinstance(content, str):
+        raise InputError("A message's 'content' must be a string or a list of text parts.")
+    return {**message, "content": content}
+
+
+def _text_of_part(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    if kind != "text" or not isinstance(part.get("text"), str):
+        raise InputError(f"Only text can be read, and a message holds a part of type {kind!r}.")
+    return str(part["text"])
