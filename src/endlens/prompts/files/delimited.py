@@ -1,0 +1,132 @@
+"""CSV and TSV. The delimiter is the one under which a header names the prompt column."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from endlens.errors import InputError
+from endlens.prompts.files import tables
+from endlens.prompts.files.columns import USUAL_NAMES
+from endlens.prompts.files.limits import MAX_LINE_CHARACTERS
+from endlens.prompts.files.rows import Row
+from endlens.prompts.files.tables import GridRow
+
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\0"  # Decoded text never holds it, so a line stays whole and quotes still work.
+SAMPLE_ROWS = 2 * tables.HEADER_SEARCH_ROWS
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    header: GridRow
+    is_doubtful: bool
+
+    @property
+    def is_one_column(self) -> bool:
+        return len(self.header.cells) == 1
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a space follows each delimiter, as in "id, prompt"."""
+        later_cells = self.header.cells[1:]
+        return bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
+
+
+def looks_like_table(lines: Sequence[str], name: str, *, tabs_only: bool) -> bool:
+    """Stricter than for a .csv file, since "Define goal, question" is a likely prompt."""
+    layout = _find_layout(lines, name, None)
+    if layout is None or layout.is_padded:
+        return False
+    if layout.is_one_column:
+        is_first = not any(line.strip() for line in lines[: layout.header.number - 1])
+        return is_first and not tabs_only and layout.header.cells[0].casefold() in USUAL_NAMES
+    return layout.delimiter == "\t" or not tabs_only
+
+
+def delimited_rows(lines: Sequence[str], name: str, column: str | None) -> list[Row]:
+    layout = _find_layout(lines, name, column)
+    if layout is None:
+        _refuse_unknown_columns(lines, name, column)
+        return tables.rows_without_header(list(_parse(lines, name, NO_DELIMITER)), column)
+    delimiter = NO_DELIMITER if layout.is_one_column else layout.delimiter
+    # A title is free text, so its quotes need not be well formed.
+    above = _sample(lines[: layout.header.number - 1], name, delimiter)
+    grid = list(_parse(lines, name, delimiter, layout.header.number, padded=layout.is_padded))
+    _check_widths(grid[0], grid[1:])
+    return tables.rows_under_header(above + grid, len(above), column)
+
+
+def _find_layout(lines: Sequence[str], name: str, column: str | None) -> Layout | None:
+    layouts = []
+    for delimiter in DELIMITERS:
+        sample = _sample(lines, name, delimiter)
+        for index in tables.header_indexes(sample, column):
+            header = sample[index]
+            widths = {len(row.cells) for row in sample[index + 1 :]}
+            is_plain = index == 0 or widths == {len(header.cells)}
+            layouts.append(Layout(delimiter, header, len(header.filled) == 1 or not is_plain))
+    return min(layouts, key=_rank, default=None)
+
+
+def _rank(layout: Layout) -> tuple[bool, int, int]:
+    """The first header wins, unless it is a one-word title above a proper table."""
+    return layout.is_doubtful, layout.header.number, -len(layout.header.cells)
+
+
+def _refuse_unknown_columns(lines: Sequence[str], name: str, column: str | None) -> None:
+    """Tell a table with unusual names from prose, in which a space follows each comma."""
+    for delimiter in DELIMITERS:
+        sample = _sample(lines, name, delimiter)
+        split = [row for row in sample if any(cell[:1].strip() for cell in row.cells[1:])]
+        is_rectangular = len({len(row.cells) for row in sample}) == 1
+        if 2 * len(split) > len(sample) or (is_rectangular and tables.is_header_like(sample[0])):
+            raise tables.unknown_header(sample, column)
+
+
+def _sample(lines: Sequence[str], name: str, delimiter: str) -> list[GridRow]:
+    rows: list[GridRow] = []
+    with suppress(InputError):  # The full parse reports it, once the delimiter is known.
+        rows.extend(islice(_parse(lines, name, delimiter, strict=False), SAMPLE_ROWS))
+    return rows
+
+
+def _parse(
+    lines: Sequence[str],
+    name: str,
+    delimiter: str,
+    first_line: int = 1,
+    *,
+    padded: bool = False,
+    strict: bool = True,
+) -> Iterator[GridRow]:
+    # The module's limit is global, and by default lower than a long prompt.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    ended_lines = (line + "\n" for line in islice(lines, first_line - 1, None))
+    reader = csv.reader(ended_lines, delimiter=delimiter, skipinitialspace=padded, strict=strict)
+    number = first_line
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield GridRow(number, f"{name}, line {number}", cells)
+            number = first_line + reader.line_num
+    except csv.Error:
+        raise InputError(
+            f"{name}, line {number}: a quote is not closed, or text follows the closing quote. "
+            'Put the whole cell in quotes, and write each quote inside it as "".'
+        ) from None
+
+
+def _check_widths(header: GridRow, body: Sequence[GridRow]) -> None:
+    """A row of another width has a stray delimiter or line break, which would cut its prompt."""
+    width = len(header.cells)
+    named_width = max(i for i, cell in enumerate(header.cells, start=1) if cell.strip())
+    all_end_in_delimiter = all(row.cells[width:] == [""] for row in body)
+    for row in body:
+        if not named_width <= len(row.cells) <= width + all_end_in_delimiter:
+            raise InputError(
+                f"{row.place}: the header has {width} cells and this row has {len(row.cells)}. "
+                "Give it one for each column, and quote any that holds a delimiter or line break."
+            )
