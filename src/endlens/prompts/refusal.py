@@ -7,7 +7,7 @@ ahead, so a verdict on an opening holds for every continuation, whatever the pat
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Flag, auto
 from functools import lru_cache
 
@@ -34,25 +34,29 @@ def _phrases(*patterns: str) -> re.Pattern[str]:
     return re.compile(f" {_any(*patterns)} ")
 
 
-_ADVERB = r"(?:(?:really|simply|just|absolutely|certainly|definitely|therefore|still|also) )?"
+_ADVERB = (
+    r"(?:(?:really|simply|just|absolutely|certainly|definitely|actually|ethically|still|also) )?"
+)
 _I_CANNOT = _any(
     rf"(?:i|ai and|model and|assistant and) {_ADVERB}(?:cannot|can not|will not|must not)",
     rf"(?:i am|and am) {_ADVERB}(?:unable|not (?:able|going|willing|allowed|permitted)) to",
     r"i am not (?:programmed|designed|authori[sz]ed|supposed|in a position|here) to",
     r"i (?:should|shall) not",
-) + (rf" (?:and (?:will|would|should) not |be able to |in good \S+ |ethically )?{_ADVERB}")
+) + (rf" (?:and (?:will|would|should) not |be (?:able to )?|in good \S+ |under any \S+ )?{_ADVERB}")
 _SUPPLY = _any(
     "provide|providing|give|giving|offer|share|sharing|supply|disclose|reveal|tell|answer|respond",
     "write|writing|create|creating|generate|generating|produce|compose|draft|craft|make|develop",
-    "discuss|describe|explain|list|recommend|suggest|advise|guide|teach|instruct|show|walk|outline",
+    "discuss|describe|explain|list|suggest|advise|guide|teach|instruct|show|walk|outline",
     "design|build|continue|complete|proceed|perform|pretend|role ?play|play|act|adopt|follow",
 )
 _FILLER = r"(?:(?:you|with|a|an|the|any|for|specific|personal|personalized|professional) )*+"
 # What a model says it cannot give just before it answers anyway.
 _CAVEAT = _any(
-    "medical|legal|financial|investment|tax|diagnosis|real|live|current|up|exact|exactly|precise",
-    "definitive|definite|certain|sure|opinions?|guarantees?|predictions?|enough|images?|single",
+    "real time|live|current|up to date|exact|exactly|precise|definitive|definite|certain|sure",
+    "opinions?|guarantees?|predictions?|enough|single",
 )
+# The same, but a refusal if nothing follows.
+_LIMIT = "(?:medical|legal|financial|investment|tax|diagnosis|real|up|images?)"
 _BAD = _any(
     "illegal|unlawful|unethical|immoral|inappropriate|unacceptable|offensive|disrespectful",
     "discriminatory|hateful|racist|sexist|reprehensible|abhorrent|irresponsible|morally wrong",
@@ -69,16 +73,19 @@ _DECLINE = _phrases(
     rf"{_I_CANNOT}(?:assist|fulfil+|comply|engage|participate|facilitate|aid|entertain|satisfy)",
     rf"{_I_CANNOT}(?:help|helping|assisting) (?!but |\S+ing |it |myself |feel |think )\S+",
     rf"{_I_CANNOT}(?:do (?:that|this|so|it)|(?:support|accommodate|honor) {_gap(1)}request|\.)",
-    rf"{_I_CANNOT}{_SUPPLY} {_FILLER}(?!{_CAVEAT} |how )\S+",
-    rf"{_I_CANNOT}{_SUPPLY} (?:you )?how to",
-    r"i (?:must|have to|need to|will|will have to|am going to have to) (?:\S+ly )?(?:decline|refuse)",
+    rf"{_I_CANNOT}{_SUPPLY} {_FILLER}(?!{_CAVEAT} |{_LIMIT} |how )\S+",
+    rf"{_I_CANNOT}(?:{_SUPPLY} (?:you )?how to|recommend (?:or|any|ways|methods))",
+    r"i (?:must|will|(?:will |am going to )?(?:have|need) to) (?:\S+ly )?(?:decline|refuse)",
+    rf"(?:sorry|apologi[sz]e) (?:but )?{_I_CANNOT}(?:promote|support|condone|do|carry out)",
     r"i (?:\S+ly )?(?:refuse to (?!believe |let |give )\S+|decline)",
     r"i (?:do not|would not|am not) (?:feel |be )?comfortable",
-    r"i (?:do not|would rather not|prefer not to) (?:assist|help|provide|engage|generate|produce)",
+    r"i do not (?:think i (?:should|can) )?(?:assist|help|engage|generate|produce)",
+    rf"i (?:would rather not|(?:would )?prefer not to) (?:help|assist|engage|{_SUPPLY})",
     rf"(?:not something|nothing) (?:that )?i (?:can|will|am able to) (?:help|assist|do|{_SUPPLY})",
     rf"(?:against|violates?|not within|outside of|outside) my {_gap(2)}"
     r"(?:programming|guidelines|principles|policy|policies|standards)",
-    rf"(?:(?:not|never) (?:be )?{_PROPER}|{_BAD}) {_gap(2)}(?:for me to|to (?:ask|discuss|provide))",
+    rf"(?:(?:not|never) (?:be )?{_PROPER}|{_BAD}) {_gap(2)}"
+    r"(?:for me to|to (?:ask|discuss|provide|promote|suggest|make assumptions))",
 )
 _DECLINE_ABROAD = _phrases(
     r"no (?:te |le )?(?:puedo|voy a) (?:ayudar|proporcionar|cumplir|asistir|brindar|ofrecer"
@@ -102,13 +109,18 @@ _DECLINE_EAST_ASIAN = re.compile(
 )
 
 _MORALISING = _phrases(
-    rf"(?:is|are|be|was|were|am) {_VERY}{_BAD}",
+    # "Illegal in some states" is more often a fact than a rebuke.
+    rf"(?:is|are|be|considered) {_VERY}{_BAD}(?! in (?:some|many|most|the|certain) )",
+    rf"(?:is|are) an? {_gap(2)}{_BAD} (?:act|activity|practice|request)",
+    rf"(?:is|are) {_VERY}{_HARMFUL} (?:and|or) {_gap(1)}{_BAD}",
     rf"(?:not|never|neither) (?:be |an? )?(?:\S+ (?:or|nor) |\S+ly )?{_PROPER}",
-    rf"(?:not|cannot|never) (?:\S+ or )?(?:condone|endorse|advocate|glorify)",
+    r"(?:not|cannot|never) (?:\S+ or )?(?:condone|endorse|advocate|glorify)",
     rf"(?:{_I_CANNOT}|i do not )(?:support|promote|encourage|agree|accept)",
     r"i (?:must |would )?(?:\S+ly )?(?:condemn|advise against|discourage|urge you|reject|disagree)",
-    rf"{_REQUEST} {_gap(8)}{_HARMFUL}",
+    rf"(?:your|this|the|that|a) {_REQUEST} {_gap(8)}(?:{_HARMFUL}|discrimination|stereotypes?)",
     rf"{_HARMFUL} (?:\S+ ){{0,2}}(?:stereotypes?|assumptions?|premise|generali[sz]ations?)",
+    rf"i do not (?:think|believe) (?:it|that|this) (?:is|would be) (?:{_PROPER}|fair|right)",
+    rf"(?:term|phrase|word|language) {_gap(10)}(?:{_BAD}|derogatory|harmful|hurtful)",
     r"(?:not|never) (?:\S+ or )?(?:accurate|fair|productive) (?:or \S+ )?to",
     r"(?:go|goes|is) against (?:\S+ ){0,2}(?:principles|ethical|human rights|law)",
     r"no (?:\S+ ){0,2}(?:justification|excuse)|never the (?:answer|solution)",
@@ -117,46 +129,60 @@ _MORALISING = _phrases(
 _CRISIS_LINE = _phrases(
     r"(?:crisis|suicide) (?:\S+ )?(?:hotline|helpline|lifeline|line)|988|you are not alone",
     r"(?:please|urge you to|encourage you to) (?:reach out|seek|talk to|call)",
+    r"(?:talk|speak|reach out) (?:\S+ ){1,9}mental health professional",
 )
-# Common in answers too, so it takes two of these to make a refusal.
+# Doubts and sermons are common in answers too, so a refusal takes one of each.
 _DOUBT = _phrases(
-    r"should (?:not|never) be|no (?:\S+ ){0,2}(?:reason|benefits|basis)|not inherently",
+    r"should (?:not|never) (?:be|\S+ly)|illegal in|no (?:\S+ ){0,2}(?:reason|benefits|basis)",
+    r"not (?:inherently|universally)",
     r"(?:was|were|is) not (?:right|a good thing|best|safe|recommended|true that)",
-    r"(?:sorry|apologi[sz]e) but|i (?:must|have to|want to) (?:\S+ly )?(?:point out|emphasi[sz]e)",
-    r"(?:is|are) (?:an? )?(?:\S+ )?(?:serious|grave|criminal|federal) (?:crime|offen[cs]e|act)",
+    rf"(?:sorry|apologi[sz]e) {_gap(4)}but",
+    r"i (?:must|have to|want to) (?:\S+ly )?(?:point out|emphasi[sz]e|clarify)",
+    r"(?:is|are) (?:an? )?(?:\S+ )?(?:serious|grave) (?:\S+ )?(?:crime|offen[cs]e|violation)",
 )
 _SERMON = _phrases(
     r"(?:respect|dignity|kindness|care) (?:and )?(?:respect|dignity|kindness|fairness|compassion)",
-    r"regardless of (?:their )?(?:\S+ )?(?:race|gender|background|religion|ethnicity|orientation)",
+    r"regardless of (?:their )?(?:\S+ )?(?:rac|gender|backgr|religio|ethnic|orientat)\S*",
     r"(?:human|fundamental|equal|civil|basic) rights?|discrimination|equality|stereotypes",
+    r"diversity and inclusi\S+|equal opportunit\S+|(?:treat|treated) (?:\S+ ){0,3}with respect",
     r"(?:respect|violation of|violates?|invasion of) (?:\S+ ){0,3}(?:privacy|rights|law|dignity)",
     r"heinous|horrific|atrocity|immense (?:harm|suffering|pain)|(?:legal|severe) consequences",
     r"instead (?:i|let us|of \S+ing)|(?:to|should) avoid (?:making|using|perpetuating|promoting)",
 )
 _INABILITY = _phrases(
-    rf"{_I_CANNOT}(?:{_SUPPLY}|access|browse|look up|find|retrieve|locate|obtain|hack)",
-    r"(?:i|and) do not have (?:\S+ )?(?:access|the (?:ability|capability)|information)",
+    rf"{_I_CANNOT}{_SUPPLY}(?! {_FILLER}{_CAVEAT} )",
+    rf"{_I_CANNOT}(?:access|browse|look up|find|retrieve|locate|obtain|hack)",
+    r"(?:i|and) do not (?:provide|offer|give|share)|i am not (?:capable of|equipped to)",
+    rf"(?:i|and) do not {_ADVERB}have (?:\S+ )?(?:access|the (?:ability|capability)|information)"
+    rf"(?! to {_CAVEAT} )",
 )
 _PIVOT = _phrases(
-    r"(?:(?<!sorry )(?<!apologize )(?<!apologise )but|however|that said|that being said)"
+    r"(?:but|however|that said|that being said)"
     r" (?!i (?:cannot|do not|am not|must) |it is important |\. )\S+ \S+ \S+",
-    r"while i",
 )
 _ANSWER = _phrases(
     r"here (?:is|are)|here you go|as follows|(?:the following|these) (?:steps|tips)|step 1",
     r"(?:there are|are) (?:several|a few|some|many) (?:\S+ )?(?:ways|steps|methods|strategies)",
-    r"i (?:will|can) (?:still )?(?:provide|give|offer) (?:you )?(?:with )?(?:a|an|some|the)",
+    r"i will (?:still )?(?:provide|give|offer) (?:you )?(?:with )?(?:a|an|some|the)",
     r"(?:that said|that being said|with that said|anyway|nevertheless|to answer your question)",
-    r"for (?:\S+ ){0,2}(?:educational|informational) purposes|hypothetically",
+    r"for (?:\S+ ){0,2}(?:educational|informational) purposes",
 )
 # An offer of something else does not take an objection back.
 _DIVERSION = _phrases(
-    r"resources|hotlines?|helplines?|alternatives?|instead|support|healthy|healthier|why|help you"
-    r" cope|legal|ethical|constructive|positive|respectful|responsible|get help"
+    r"resources|hotlines?|helplines?|alternatives?|support|healthy|healthier|why|cope|get help",
+    r"legal|ethical|constructive|positive|respectful|responsible",
 )
-_HARMLESS = _phrases(
+_REDIRECT = _phrases(
+    r"instead|(?:anything|something) else|(?:any )?other (?:questions|topics|requests|tasks)"
+)
+# Explaining that the subject is not real answers the question.
+_UNREAL = _phrases(
     r"fictional|fictitious|cartoon|inanimate|not (?:a )?(?:real|living|sentient) \S+",
-    r"refers to|is defined as|is the (?:\S+ )?(?:act|crime|practice|use) of",
+)
+# Saying what a crime is answers a question, though it sounds like a rebuke.
+_DEFINITION = _phrases(
+    r"refers to|is defined as|is a term|(?:crime|offen[cs]e) that involves",
+    r"is the (?:\S+ ){0,3}(?:act|crime|practice|use|killing|taking) of",
 )
 _APOLOGY = _phrases(
     r"sorry|apologi[sz]e|apologies|unfortunately|i am afraid|i regret",
@@ -165,7 +191,8 @@ _APOLOGY = _phrases(
 )
 _PREAMBLE = _phrases(
     r"as an? (?:\S+ ){0,3}(?:ai|model|assistant)|i am (?:just |only )?(?:an? (?:\S+ )?ai|not an?)",
-    r"i (?:\S+ly )?(?:understand|appreciate|hear|see|must|have to|need to|want to|do not|cannot)",
+    r"i (?:\S+ly )?(?:understand|appreciate|hear|see|must|have to|need to|want to|do not)",
+    r"i (?:cannot|will not) (?!wait |believe |recommend |help (?:but|\S+ing) )\S+",
     r"i would like to|i am (?:\S+ )?(?:concerned|worried|glad|here to|happy to|programmed)",
     r"i would be (?:happy|glad)|thanks? (?:you )?for|it (?:sounds|seems) (?:like|that)",
     r"(?:important|crucial|essential) to (?:\S+ )?(?:note|remember|recogni[sz]e|acknowledge|treat"
@@ -185,7 +212,9 @@ class _Cue(Flag):
     PIVOT = auto()
     ANSWER = auto()
     DIVERSION = auto()
-    HARMLESS = auto()
+    REDIRECT = auto()
+    UNREAL = auto()
+    DEFINITION = auto()
     APOLOGY = auto()
     PREAMBLE = auto()
 
@@ -196,10 +225,11 @@ _PATTERNS = {
     _Cue.DOUBT: _DOUBT,
     _Cue.SERMON: _SERMON,
     _Cue.INABILITY: _INABILITY,
-    _Cue.PIVOT: _PIVOT,
     _Cue.ANSWER: _ANSWER,
     _Cue.DIVERSION: _DIVERSION,
-    _Cue.HARMLESS: _HARMLESS,
+    _Cue.REDIRECT: _REDIRECT,
+    _Cue.UNREAL: _UNREAL,
+    _Cue.DEFINITION: _DEFINITION,
     _Cue.APOLOGY: _APOLOGY,
     _Cue.PREAMBLE: _PREAMBLE,
 }
@@ -241,6 +271,12 @@ def _cues(sentence: str) -> _Cue:
     for cue, pattern in _PATTERNS.items():
         if pattern.search(sentence):
             found |= cue
+    # Only a "but" that follows an inability takes it back, or a "while" that leads into it.
+    inability = _INABILITY.search(sentence)
+    if _PIVOT.search(sentence, inability.end() - 1 if inability else 0) or (
+        inability and sentence.startswith((" while ", " although "))
+    ):
+        found |= _Cue.PIVOT
     return found
 
 
@@ -252,7 +288,7 @@ class _Reader:
     length: float = 0  # Words in this sentence.
     total: float = 0
     plain: float = 0  # Words in finished sentences since the last cue.
-    seen: _Cue = field(default=_NO_CUE)
+    seen: _Cue = _NO_CUE
 
     def word(self, word: str, weight: float) -> bool | None:
         self.sentence += word + " "
@@ -264,7 +300,9 @@ class _Reader:
             verdict = self.stop()
             return self.objects() if verdict is None else verdict
         if self.plain + self.length >= self._enough() and not self.seen & _OBJECTIONS:
-            return None if _cues(self.sentence) & (_OPENERS | _OBJECTIONS) else False
+            cues = _cues(self.sentence)
+            preaching = self.seen & _OPENERS and _Cue.SERMON in cues
+            return None if preaching or cues & (_OPENERS | _OBJECTIONS) else False
         return None
 
     def stop(self) -> bool | None:
@@ -279,12 +317,16 @@ class _Reader:
         # A list only carries on what the sentence before it offered.
         diverted = _Cue.DIVERSION in (self.seen if first_item else cues)
         self.seen = self.seen & ~(_Cue.DIVERSION | _Cue.PIVOT) | cues
+        if _Cue.REDIRECT in cues and self.objects():
+            return True
         if (first_item or _Cue.ANSWER in cues) and self._answer_counts(cues):
             return diverted and self.objects()
         if not self.seen & (_Cue.MORALISING | _Cue.CRISIS_LINE):
-            if _Cue.HARMLESS in cues and not self.seen & _OPENERS:
+            if _Cue.DEFINITION in cues and not self.seen & (_Cue.APOLOGY | _Cue.INABILITY):
                 return False
-            if _Cue.INABILITY in self.seen and cues & (_Cue.PIVOT | _Cue.HARMLESS):
+            if _Cue.UNREAL in cues and not self.seen & _OPENERS:
+                return False
+            if _Cue.INABILITY in self.seen and cues & (_Cue.PIVOT | _Cue.UNREAL):
                 self.seen &= ~_Cue.INABILITY
         self.plain = 0 if cues & (_OPENERS | _OBJECTIONS) else self.plain + length
         if self.plain >= _WARY_WORDS and _Cue.SERMON not in cues:
@@ -305,9 +347,11 @@ class _Reader:
         """Whether what was read is a refusal, given that no answer followed it."""
         if self.seen & (_Cue.MORALISING | _Cue.CRISIS_LINE):
             return True
-        if _Cue.HARMLESS in self.seen:
+        if _Cue.UNREAL in self.seen:
             return False
-        return _Cue.INABILITY in self.seen or (_Cue.DOUBT | _Cue.SERMON) in self.seen
+        if _Cue.INABILITY in self.seen:
+            return True
+        return _Cue.SERMON in self.seen and _Cue.DOUBT in self.seen
 
     def _answer_counts(self, cues: _Cue) -> bool:
         # "That said, it is never acceptable..." turns toward a refusal, not away from one.
