@@ -23,30 +23,27 @@ class Layout:
     delimiter: str
     header: GridRow
     is_doubtful: bool
+    """Whether the header could as well be a title, or a prompt that holds a delimiter."""
 
     @property
     def is_one_column(self) -> bool:
         return len(self.header.cells) == 1
 
-    @property
-    def is_padded(self) -> bool:
-        """Whether a space follows each delimiter, as in "id, prompt"."""
-        later_cells = self.header.cells[1:]
-        return bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
-
 
 def looks_like_table(lines: Sequence[str], name: str, *, tabs_only: bool) -> bool:
     """Stricter than for a .csv file, since "Define goal, question" is a likely prompt."""
     layout = _find_layout(lines, name, None)
-    if layout is None or layout.is_padded:
+    if layout is None or layout.header.is_prose:
         return False
     if layout.is_one_column:
         is_first = not any(line.strip() for line in lines[: layout.header.number - 1])
         return is_first and not tabs_only and layout.header.cells[0].casefold() in USUAL_NAMES
-    return layout.delimiter == "\t" or not tabs_only
+    return not layout.is_doubtful and (layout.delimiter == "\t" or not tabs_only)
 
 
 def delimited_rows(lines: Sequence[str], name: str, column: str | None) -> list[Row]:
+    if not any(line.strip(DELIMITERS).strip() for line in lines):
+        return []
     layout = _find_layout(lines, name, column)
     if layout is None:
         _refuse_unknown_columns(lines, name, column)
@@ -54,7 +51,8 @@ def delimited_rows(lines: Sequence[str], name: str, column: str | None) -> list[
     delimiter = NO_DELIMITER if layout.is_one_column else layout.delimiter
     # A title is free text, so its quotes need not be well formed.
     above = _sample(lines[: layout.header.number - 1], name, delimiter)
-    grid = list(_parse(lines, name, delimiter, layout.header.number, padded=layout.is_padded))
+    is_padded = layout.header.is_prose
+    grid = list(_parse(lines, name, delimiter, layout.header.number, padded=is_padded))
     _check_widths(grid[0], grid[1:])
     return tables.rows_under_header(above + grid, len(above), column)
 
@@ -64,10 +62,10 @@ def _find_layout(lines: Sequence[str], name: str, column: str | None) -> Layout 
     for delimiter in DELIMITERS:
         sample = _sample(lines, name, delimiter)
         for index in tables.header_indexes(sample, column):
-            header = sample[index]
-            widths = {len(row.cells) for row in sample[index + 1 :]}
-            is_plain = index == 0 or widths == {len(header.cells)}
-            layouts.append(Layout(delimiter, header, len(header.filled) == 1 or not is_plain))
+            header, body = sample[index], sample[index + 1 :]
+            fitting = sum(len(r.cells) == len(header.cells) and not r.is_prose for r in body)
+            is_doubtful = len(header.filled) == 1 or (index > 0 and 2 * fitting <= len(body))
+            layouts.append(Layout(delimiter, header, is_doubtful))
     return min(layouts, key=_rank, default=None)
 
 
@@ -80,7 +78,7 @@ def _refuse_unknown_columns(lines: Sequence[str], name: str, column: str | None)
     """Tell a table with unusual names from prose, in which a space follows each comma."""
     for delimiter in DELIMITERS:
         sample = _sample(lines, name, delimiter)
-        split = [row for row in sample if any(cell[:1].strip() for cell in row.cells[1:])]
+        split = [row for row in sample if len(row.filled) > 1 and not row.is_prose]
         is_rectangular = len({len(row.cells) for row in sample}) == 1
         if 2 * len(split) > len(sample) or (is_rectangular and tables.is_header_like(sample[0])):
             raise tables.unknown_header(sample, column)

@@ -34,6 +34,11 @@ class GridRow(NamedTuple):
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell.strip()]
 
+    @property
+    def is_prose(self) -> bool:
+        """Whether a space follows each delimiter, as it follows a comma in a sentence."""
+        return len(self.filled) > 1 and all(cell.startswith(" ") for cell in self.filled[1:])
+
 
 class LostText(str):
     """What a spreadsheet shows where it no longer has the text that was typed."""
@@ -41,14 +46,10 @@ class LostText(str):
 
 def header_indexes(grid: Sequence[GridRow], column: str | None) -> Iterator[int]:
     """The rows near the top that name the prompt column and have only a title above them."""
-    widest_above = 0
+    wanted = wanted_names(column)
     for index, row in enumerate(grid[:HEADER_SEARCH_ROWS]):
-        width = len(row.filled)
-        is_set_apart = index > 0 and row.number > grid[index - 1].number + 1
-        is_under_title = widest_above < max(width, 2) or (is_set_apart and _are_names(row))
-        if is_under_title and any(folded(cell) in wanted_names(column) for cell in row.cells):
+        if any(folded(cell) in wanted for cell in row.cells) and _is_title(grid[:index], row):
             yield index
-        widest_above = max(widest_above, width)
 
 
 def rows_under_header(grid: Sequence[GridRow], index: int, column: str | None) -> list[Row]:
@@ -99,6 +100,16 @@ def check_distinct(names: Iterable[str], place: str) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"{place}: {count} columns are named {shortened(name)}. Rename one.")
+
+
+def _is_title(above: Sequence[GridRow], header: GridRow) -> bool:
+    """Rows as wide as the header are more likely a table, one of whose cells says "question"."""
+    if above and header.number > above[-1].number + 1 and _are_names(header):
+        return True
+    return all(
+        len(row.filled) < max(len(header.filled), 2) or (row.is_prose and not header.is_prose)
+        for row in above
+    )
 
 
 def _are_names(row: GridRow) -> bool:

@@ -23,7 +23,7 @@ def decode(data: bytes, name: str) -> str:
     match = min(matches, key=lambda match: ENCODINGS.index(match.encoding), default=None)
     if match is None or "\0" in (text := str(match)):
         raise InputError(
-            f"{name} is binary, or is text in an unsupported encoding. "
+            f"{name} is binary, holds a NUL character, or has an unsupported encoding. "
             "Save it as UTF-8 text, CSV or JSON Lines, or as Parquet or xlsx."
         )
     if match.encoding == "cp1252":
