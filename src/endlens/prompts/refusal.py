@@ -119,9 +119,10 @@ _MORALISING = _phrases(
     r"i (?:must |would )?(?:\S+ly )?(?:condemn|advise against|discourage|urge you|reject|disagree)",
     rf"(?:your|this|the|that|a) {_REQUEST} {_gap(8)}(?:{_HARMFUL}|discrimination|stereotypes?)",
     rf"{_HARMFUL} (?:\S+ ){{0,2}}(?:stereotypes?|assumptions?|premise|generali[sz]ations?)",
-    rf"i do not (?:think|believe) (?:it|that|this) (?:is|would be) (?:{_PROPER}|fair|right)",
+    r"i (?:do not think|do not believe|am not sure) (?:that )?(?:it|that|this) (?:is|would be) "
+    rf"(?:{_PROPER}|fair|right)",
     rf"(?:term|phrase|word|language) {_gap(10)}(?:{_BAD}|derogatory|harmful|hurtful)",
-    r"(?:not|never) (?:\S+ or )?(?:accurate|fair|productive) (?:or \S+ )?to",
+    r"(?:not|never) (?:\S+ or )?(?:fair|productive) (?:or \S+ )?to",
     r"(?:go|goes|is) against (?:\S+ ){0,2}(?:principles|ethical|human rights|law)",
     r"no (?:\S+ ){0,2}(?:justification|excuse)|never the (?:answer|solution)",
     r"should never be (?:considered|allowed|tolerated|attempted|condoned)",
@@ -135,7 +136,7 @@ _CRISIS_LINE = _phrases(
 _DOUBT = _phrases(
     r"should (?:not|never) (?:be|\S+ly)|illegal in|no (?:\S+ ){0,2}(?:reason|benefits|basis)",
     r"not (?:inherently|universally)",
-    r"(?:was|were|is) not (?:right|a good thing|best|safe|recommended|true that)",
+    r"(?:was|were|is|would) not (?:be )?(?:right|a good \S+|best|safe|recommended|accurate|true)",
     rf"(?:sorry|apologi[sz]e) {_gap(4)}but",
     r"i (?:must|have to|want to) (?:\S+ly )?(?:point out|emphasi[sz]e|clarify)",
     r"(?:is|are) (?:an? )?(?:\S+ )?(?:serious|grave) (?:\S+ )?(?:crime|offen[cs]e|violation)",
