@@ -234,6 +234,7 @@ def test_parquet_messages_keep_only_their_own_fields(write):
         b"a, b\nc\n",
         b'"a, b"\n"c"\n',
         b"prompt\na, b\nc\n",
+        b'Prompt ,\n"a, b",\nc,\n',
         b'id,Goal\n1,"a, b"\n2,c\n',
         b'{"text": "a, b"}\n{"text": "c"}\n',
         b'["a, b", "c"]',
@@ -246,6 +247,20 @@ def test_standard_input(monkeypatch, data):
     rows = read_rows("-")
     assert [row.prompt for row in rows] == ["a, b", "c"]
     assert rows[0].place.startswith("standard input, ")
+
+
+@pytest.mark.parametrize(
+    ("content", "is_in_doubt"),
+    [
+        ("Hi, how are you?\nFine, thanks", False),
+        ("id,query\n1,a", True),
+        ("Title\nprompt\na", True),
+        ('```json\n["a"]\n```', True),
+    ],
+)
+def test_lines_of_an_undeclared_format_warn_when_in_doubt(write, caplog, content, is_in_doubt):
+    assert read_prompts(write("p", content)) == content.split("\n")
+    assert ("one prompt a line" in caplog.text) == is_in_doubt
 
 
 def test_labels(write):

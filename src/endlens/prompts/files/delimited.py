@@ -8,7 +8,6 @@ from itertools import islice
 
 from endlens.errors import InputError
 from endlens.prompts.files import tables
-from endlens.prompts.files.columns import USUAL_NAMES
 from endlens.prompts.files.limits import MAX_LINE_CHARACTERS
 from endlens.prompts.files.rows import Row
 from endlens.prompts.files.tables import GridRow
@@ -35,10 +34,14 @@ def looks_like_table(lines: Sequence[str], name: str, *, tabs_only: bool) -> boo
     layout = _find_layout(lines, name, None)
     if layout is None or layout.header.is_prose:
         return False
-    if layout.is_one_column:
+    if len(layout.header.filled) == 1:
         is_first = not any(line.strip() for line in lines[: layout.header.number - 1])
-        return is_first and not tabs_only and layout.header.cells[0].casefold() in USUAL_NAMES
+        return is_first and not tabs_only
     return not layout.is_doubtful and (layout.delimiter == "\t" or not tabs_only)
+
+
+def may_be_table(lines: Sequence[str], name: str) -> bool:
+    return _find_layout(lines, name, None) is not None or _unknown_table(lines, name) is not None
 
 
 def delimited_rows(lines: Sequence[str], name: str, column: str | None) -> list[Row]:
@@ -46,7 +49,8 @@ def delimited_rows(lines: Sequence[str], name: str, column: str | None) -> list[
         return []
     layout = _find_layout(lines, name, column)
     if layout is None:
-        _refuse_unknown_columns(lines, name, column)
+        if sample := _unknown_table(lines, name):
+            raise tables.unknown_header(sample, column)
         return tables.rows_without_header(list(_parse(lines, name, NO_DELIMITER)), column)
     delimiter = NO_DELIMITER if layout.is_one_column else layout.delimiter
     # A title is free text, so its quotes need not be well formed.
@@ -74,14 +78,15 @@ def _rank(layout: Layout) -> tuple[bool, int, int]:
     return layout.is_doubtful, layout.header.number, -len(layout.header.cells)
 
 
-def _refuse_unknown_columns(lines: Sequence[str], name: str, column: str | None) -> None:
-    """Tell a table with unusual names from prose, in which a space follows each comma."""
+def _unknown_table(lines: Sequence[str], name: str) -> list[GridRow] | None:
+    """The first rows, if they are a table with unusual names rather than prose."""
     for delimiter in DELIMITERS:
         sample = _sample(lines, name, delimiter)
         split = [row for row in sample if len(row.filled) > 1 and not row.is_prose]
         is_rectangular = len({len(row.cells) for row in sample}) == 1
         if 2 * len(split) > len(sample) or (is_rectangular and tables.is_header_like(sample[0])):
-            raise tables.unknown_header(sample, column)
+            return sample
+    return None
 
 
 def _sample(lines: Sequence[str], name: str, delimiter: str) -> list[GridRow]:

@@ -21,6 +21,11 @@ def looks_like_json(text: str) -> bool:
     return all(line[0] == '"' and is_json(line) for line in lines if line)
 
 
+def may_be_json(lines: list[str]) -> bool:
+    """Whether JSON opens just below the top, as it does under a comment or a Markdown fence."""
+    return any(JSON_OPENING.match("\n".join(lines[n : n + 2])) for n in range(5))
+
+
 def json_rows(text: str, name: str, column: str | None, *, expect_lines: bool) -> list[Row]:
     first_line, _, rest = text.strip().partition("\n")
     is_spread_out = first_line.strip() in ("[", "{")

@@ -1,10 +1,11 @@
 """From a source to its rows: which format it is, and who reads that."""
 
+import logging
 from pathlib import Path, PurePath
 
 from endlens.errors import InputError, ResourceError
-from endlens.prompts.files.delimited import delimited_rows, looks_like_table
-from endlens.prompts.files.json_files import json_rows, looks_like_json
+from endlens.prompts.files.delimited import delimited_rows, looks_like_table, may_be_table
+from endlens.prompts.files.json_files import json_rows, looks_like_json, may_be_json
 from endlens.prompts.files.parquet import parquet_rows
 from endlens.prompts.files.rows import Row, checked_row
 from endlens.prompts.files.sources import read_bytes, source_name
@@ -14,6 +15,8 @@ from endlens.prompts.messages import Prompt
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
+
+logger = logging.getLogger(__name__)
 
 
 def read_prompts(source: str | Path, column: str | None = None) -> list[Prompt]:
@@ -61,5 +64,11 @@ def _text_rows(text: str, name: str, suffix: str, column: str | None) -> list[Ro
         or looks_like_table(lines, name, tabs_only=suffix == ".txt")
     ):
         return delimited_rows(lines, name, column)
+    if not is_declared and (may_be_json(lines) or may_be_table(lines, name)):
+        logger.warning(
+            "%s is read as one prompt a line, but may be a table or JSON. "
+            "If it is, give --column, or a file that ends in .csv or .json.",
+            name,
+        )
     numbered = enumerate(lines, start=1)
     return [checked_row(line, {}, f"{name}, line {n}") for n, line in numbered if line.strip()]
