@@ -1,0 +1,118 @@
+"""Versioned safetensors files, and writing that never leaves half a file."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from endlens.errors import ArtifactError, InputError, ResourceError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSIONS = {"cache": 1, "guard": 1, "lens": 1, "results": 1, "shard": 1, "trace": 1}
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """A scratch path that takes the place of `path` only once it is whole and on disk."""
+    path = Path(path)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    with _explaining_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def write_text(path: str | Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def require_writable(path: str | Path) -> None:
+    """Fail now, not after an hour of work, if a file can't be put at `path`. Creates nothing."""
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    with _explaining_write_errors(path):
+        trial = folder / f".{uuid.uuid4().hex}.partial"
+        trial.touch()
+        trial.unlink()
+
+
+def header(kind: str) -> dict[str, Any]:
+    return {"kind": kind, "format_version": FORMAT_VERSIONS[kind]}
+
+
+def require_header(fields: Any, kind: str, path: str | Path) -> None:
+    found = fields.get("kind") if isinstance(fields, dict) else None
+    if found != kind:
+        instead = f"an endlens {found}" if found in FORMAT_VERSIONS else "not from endlens"
+        raise ArtifactError(f"{path} is not a {kind} file: it is {instead}. Name a {kind} file.")
+    if fields.get("format_version") not in range(1, FORMAT_VERSIONS[kind] + 1):
+        raise ArtifactError(
+            f"{path} has format version {fields.get('format_version')}, and this endlens reads "
+            f"up to {FORMAT_VERSIONS[kind]}. Upgrade endlens."
+        )
+
+
+def save(
+    path: str | Path, kind: str, tensors: Mapping[str, "Tensor"], fields: Mapping[str, Any]
+) -> None:
+    from safetensors.torch import save_file
+
+    dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    text = json.dumps({**fields, **header(kind)})
+    with replacing(path) as scratch:
+        save_file(dense, scratch, metadata={"endlens": text, "sha256": _digest(dense, text)})
+
+
+def load(path: str | Path, kind: str) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+    """The tensors, mapped from the file, and the fields. Both are checked against the digest."""
+    if not Path(path).is_file():
+        raise InputError(f"There is no {kind} file at {path}. Check the path.")
+    damaged = f"{path} is truncated, damaged or not a {kind} file. Restore it, or make it again."
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            fields = json.loads(metadata.get("endlens", "null"))
+            require_header(fields, kind, path)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise ArtifactError(damaged) from error
+    if _digest(tensors, metadata["endlens"]) != metadata.get("sha256"):
+        raise ArtifactError(damaged)
+    return tensors, fields
+
+
+def _digest(tensors: Mapping[str, "Tensor"], text: str) -> str:
+    import torch
+
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+@contextmanager
+def _explaining_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ResourceError(
+            f"Can't write {path}: {cause}. Free some space, or choose a writable folder."
+        ) from error

@@ -1,0 +1,49 @@
+"""Which model a trace, lens or guard belongs to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from endlens.errors import ArtifactError
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    revision: str | None
+    dtype: str
+    depth: int
+    width: int
+    template: str
+    """A digest of the chat template and of how the tokenizer splits text."""
+    weights: tuple[str, ...]
+    """Digests of the weights outside the blocks, then of each block. The dtype doesn't show."""
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{**fields, "weights": tuple(fields["weights"])})
+
+    def require_weights(self, other: "Identity", what: str, blocks: int | None = None) -> None:
+        """Raise unless `other` is the same model, in its first `blocks` blocks or in all."""
+        parts = None if blocks is None else blocks + 1
+        ours, theirs = self.weights[:parts], other.weights[:parts]
+        if ours == theirs:
+            return
+        if (self.width, len(ours)) != (other.width, len(theirs)):
+            difference = (
+                f"{self.depth} blocks of width {self.width}, against {other.depth} of {other.width}"
+            )
+        else:
+            part = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b)
+            difference = f"the weights of {f'block {part}' if part else 'the embedding'} differ"
+        raise ArtifactError(
+            f"This {what} was made for the model {self.name}, and {other.name} is a different "
+            f"model ({difference}). Use that model, or make the {what} again."
+        )
+
+    def require_template(self, other: "Identity", what: str) -> None:
+        if self.template != other.template:
+            raise ArtifactError(
+                f"This {what} was made with a different chat template or tokenizer than "
+                f"{other.name} has now. Restore it, or make the {what} again."
+            )

@@ -1,0 +1,231 @@
+"""Finding a model's blocks, sublayers and head by watching one forward pass.
+
+The blocks are the largest list of modules that run once each, in order, on the stream. The head
+is whatever runs after them. A block's midpoint is the tensor, at the door of its MLP, that the
+earlier children add up to and from which the later ones add up to the block's output.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from endlens.errors import ModelError
+from endlens.model.hooks import Lender
+from endlens.trace import MixerKind
+
+_RECURRENT_TYPES = ("linear", "mamba", "conv", "recurrent")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Module paths, for a model whose structure is not found. Give only the ones needed."""
+
+    blocks: str | None = None
+    """The list of blocks, such as "model.layers"."""
+    mid: str | None = None
+    """Within a block, the module whose input is the stream after the mixer."""
+    head: tuple[str, ...] | None = None
+    """The modules from endpoint to logits, such as ("model.norm", "lm_head")."""
+
+
+@dataclass(frozen=True)
+class Block:
+    module: nn.Module
+    kind: MixerKind
+    mixer: nn.Module | None
+    mlp: nn.Module | None = None
+    """Set where one module does all of the MLP's work."""
+    midpoint: nn.Module | None = None
+    """The module whose input is the stream after the mixer."""
+    parallel: bool = False
+    lone: bool = False
+    """Whether the block has a single sublayer."""
+
+    @property
+    def has_mid(self) -> bool:
+        return self.lone or self.parallel or self.midpoint is not None
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    blocks: tuple[Block, ...]
+    head: tuple[nn.Module, ...]
+    width: int
+
+
+@dataclass
+class _Call:
+    module: nn.Module
+    entered: int
+    given: Tensor
+    left: int = 0
+    made: Tensor | None = None
+
+
+def dissect(network: nn.Module, lender: Lender, ids: Tensor, layout: Layout, config: Any) -> Anatomy:
+    calls = _watch(network, lender, ids)
+    stack = _find_blocks(network, calls, ids.shape[1], layout)
+    types = getattr(config, "layer_types", None) or ()
+    blocks = tuple(
+        _dissect_block(call, _within(calls, call), str(types[i]) if i < len(types) else "", layout)
+        for i, call in enumerate(stack)
+    )
+    after = [call for call in calls if call.entered > stack[-1].left]
+    head = (
+        [_module_at(network, path) for path in layout.head]
+        if layout.head
+        else [call.module for call in _outermost(after)]
+    )
+    if not head:
+        raise ModelError("No head follows the blocks. Wrap a causal language model with its head.")
+    return Anatomy(blocks, tuple(head), stack[0].given.shape[-1])
+
+
+def _watch(network: nn.Module, lender: Lender, ids: Tensor) -> list[_Call]:
+    calls: list[_Call] = []
+    running: dict[nn.Module, _Call] = {}
+    clock = count()
+
+    def enter(module: nn.Module, given: Tensor) -> None:
+        running[module] = _Call(module, next(clock), given.clone())
+        calls.append(running[module])
+
+    def leave(module: nn.Module, made: Tensor) -> None:
+        if call := running.pop(module, None):
+            call.left, call.made = next(clock), made.clone()
+
+    with lender.lend() as hooks:
+        for module in network.modules():
+            hooks.before(module, partial(enter, module))
+            hooks.after(module, partial(leave, module))
+        network(input_ids=ids, use_cache=False)
+    return [call for call in calls if call.made is not None]
+
+
+def _find_blocks(
+    network: nn.Module, calls: list[_Call], length: int, layout: Layout
+) -> list[_Call]:
+    lists = (
+        [_module_at(network, layout.blocks)]
+        if layout.blocks
+        else [m for m in network.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
+    )
+    for candidate in sorted(lists, key=_parameter_count, reverse=True):
+        members = set(candidate.children())
+        stack = [call for call in calls if call.module in members]
+        shapes = {t.shape for call in stack for t in (call.given, call.made) if t is not None}
+        in_order = [call.module for call in stack] == list(candidate.children())
+        if in_order and len(shapes) == 1 and shapes.pop()[:-1] == (1, length):
+            _require_one_stream(stack)
+            return stack
+    raise ModelError(
+        "No list of blocks that each map [batch, token, width] to the same shape was found. "
+        "Name it with Layout(blocks=...)."
+    )
+
+
+def _require_one_stream(stack: Sequence[_Call]) -> None:
+    for number, (earlier, later) in enumerate(pairwise(stack), 1):
+        if not _same(later.given, earlier.made):
+            raise ModelError(
+                f"The output of block {number} is not the input of block {number + 1}, so the "
+                "model has no single residual stream to read."
+            )
+
+
+def _dissect_block(block: _Call, inside: list[_Call], layer_type: str, layout: Layout) -> Block:
+    children = list(_outermost(inside))
+    sublayers = [i for i, call in enumerate(children) if _has_matrix(call.module)]
+    mixer = children[sublayers[0]].module if sublayers else None
+    kind = _kind(mixer, layer_type)
+    if layout.mid:
+        return Block(block.module, kind, mixer, midpoint=_module_at(block.module, layout.mid))
+    if len(sublayers) == 1:
+        return Block(block.module, kind, mixer, lone=True)
+    for i in sublayers[1:]:
+        mlp = children[i].module if i == sublayers[-1] else None
+        normed = not _has_matrix(children[i - 1].module) and _same(
+            children[i].given, children[i - 1].made
+        )
+        for door in (i - 1, i) if normed else (i,):
+            mid = children[door].given
+            if (
+                not _same(mid, block.given)
+                and _adds_up(mid, block.given, children[:door])
+                and _adds_up(block.made, mid, children[door:])
+            ):
+                return Block(block.module, kind, mixer, mlp, midpoint=children[door].module)
+    if len(sublayers) == 2:
+        first, second = (children[i] for i in sublayers)
+        summed = block.given.float() + _as_stream(first.made) + _as_stream(second.made)
+        if summed.shape == block.given.shape and _near(summed, block.made):
+            return Block(block.module, kind, mixer, second.module, parallel=True)
+    return Block(block.module, kind, mixer)
+
+
+def _kind(mixer: nn.Module | None, layer_type: str) -> MixerKind:
+    if mixer is None or layer_type in ("mlp", "moe"):
+        return "none"
+    convolves = any(isinstance(module, nn.Conv1d) for module in mixer.modules())
+    recurrent = convolves or any(word in layer_type for word in _RECURRENT_TYPES)
+    return "recurrent" if recurrent else "softmax"
+
+
+def _adds_up(total: Tensor | None, base: Tensor, calls: Sequence[_Call]) -> bool:
+    """Whether `total` is a weighted sum of `base` and the results of the calls."""
+    if total is None or total.numel() != base.numel():
+        return False
+    terms = [base, *(c.made for c in calls if c.made is not None and c.made.numel() == base.numel())]
+    matrix = torch.stack([term.flatten().cpu().double() for term in terms], dim=1)
+    target = total.flatten().cpu().double()[:, None]
+    weights = torch.linalg.lstsq(matrix, target, driver="gelsd").solution
+    return _near((matrix @ weights).view(total.shape), total)
+
+
+def _as_stream(made: Tensor | None) -> Tensor:
+    assert made is not None
+    return made.float()
+
+
+def _near(value: Tensor, target: Tensor | None) -> bool:
+    assert target is not None
+    error = (value.cpu().double() - target.cpu().double()).norm() / target.cpu().double().norm()
+    return bool(error < 8 * torch.finfo(target.dtype).eps)
+
+
+def _same(first: Tensor, second: Tensor | None) -> bool:
+    return second is not None and torch.equal(
+        first.flatten().cpu(), second.flatten().cpu().to(first.dtype)
+    )
+
+
+def _within(calls: list[_Call], outer: _Call) -> list[_Call]:
+    return [call for call in calls if outer.entered < call.entered < outer.left]
+
+
+def _outermost(calls: Sequence[_Call]) -> Iterator[_Call]:
+    busy_until = -1
+    for call in calls:
+        if call.entered > busy_until:
+            busy_until = call.left
+            yield call
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(parameter.ndim >= 2 for parameter in module.parameters())
+
+
+def _parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _module_at(root: nn.Module, path: str) -> nn.Module:
+    try:
+        return root.get_submodule(path)
+    except AttributeError as error:
+        raise ModelError(f"The layout names {path!r}, but {error}.") from error

@@ -1,0 +1,30 @@
+"""Digests that tell one set of weights from another, whatever dtype they were loaded in."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import torch
+from accelerate.utils import align_module_device
+from torch import nn
+
+_STRIDE = 251  # a prime below any real width, so that the sample meets every row and column
+_WHOLE_BELOW = 1 << 16
+
+
+def weight_digests(
+    outside: Sequence[nn.Module], blocks: Sequence[nn.Module]
+) -> tuple[str, ...]:
+    return (_digest(outside), *(_digest([block]) for block in blocks))
+
+
+def _digest(roots: Iterable[nn.Module]) -> str:
+    digest = hashlib.sha256()
+    for module in (module for root in roots for module in root.modules()):
+        with align_module_device(module):  # brings back offloaded weights
+            for parameter in module.parameters(recurse=False):
+                flat = parameter.detach().flatten()
+                sample = flat[:: _STRIDE if len(flat) > _WHOLE_BELOW else 1].cpu().bfloat16()
+                # float16 drops the bits of very small values, so they don't count.
+                sample = sample.where(sample.abs() > 2**-14, 0)
+                digest.update(sample.contiguous().view(torch.int16).numpy().data)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,74 @@
+"""From endpoint to logits, through the model's own norm and head.
+
+What a model does to its logits after the head is measured rather than read from its config,
+where each family has other names: the head's output is replaced by known values, and the scale
+and the soft cap are read off what comes out.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from endlens.model.hooks import Lender
+
+_TINY, _HUGE = 2.0**-20, 2.0**40
+
+
+@dataclass(frozen=True)
+class Head:
+    modules: tuple[nn.Module, ...]
+    device: torch.device
+    dtype: torch.dtype
+    gain: float
+    """Multiplies the input of the last module."""
+    scale: float
+    cap: float | None
+    vocabulary: int
+
+    @classmethod
+    def measure(
+        cls,
+        network: nn.Module,
+        lender: Lender,
+        ids: Tensor,
+        last_block: nn.Module,
+        modules: tuple[nn.Module, ...],
+    ) -> Self:
+        seen: dict[str, Tensor] = {}
+
+        def plant(logits: Tensor) -> Tensor:
+            planted = torch.full_like(logits, _TINY, dtype=torch.float32)
+            planted[..., 1] = _HUGE
+            return planted
+
+        with lender.lend() as hooks:
+            hooks.after(last_block, lambda state: seen.update(endpoint=state))
+            hooks.after([last_block, *modules][-2], lambda state: seen.update(normed=state))
+            hooks.before(modules[-1], lambda state: seen.update(given=state))
+            hooks.after(modules[-1], plant)
+            logits = network(input_ids=ids[:, :1], use_cache=False).logits.flatten()
+        normed, given = (seen[name].flatten().cpu().double() for name in ("normed", "given"))
+        gain = 1.0 if torch.equal(normed, given) else float(given.norm() / normed.norm())
+        scale, ceiling = float(logits[0]) / _TINY, float(logits[1])
+        cap = ceiling if ceiling < scale * _HUGE / 2 else None
+        endpoint = seen["endpoint"]
+        return cls(modules, endpoint.device, endpoint.dtype, gain, scale, cap, len(logits))
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """Logits on the head's device, in its dtype. Differentiable in the states."""
+        return self.finish(self.modules[-1](self.features(states)))
+
+    def features(self, states: Tensor) -> Tensor:
+        """What the last module reads: the states after the final norm."""
+        hidden = states.to(self.device, self.dtype)
+        for module in self.modules[:-1]:
+            hidden = module(hidden)
+        return hidden if self.gain == 1 else hidden * self.gain
+
+    def finish(self, raw: Tensor) -> Tensor:
+        logits = raw[..., : self.vocabulary]
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap

@@ -1,0 +1,77 @@
+"""Borrowing the user's model for one pass, and leaving it as it was."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+_locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+
+Edit = Callable[[Tensor], Tensor | None]
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The stream among a module's arguments or results, which come bare or in a tuple."""
+    if isinstance(value, dict):
+        value = [value["hidden_states"]] if "hidden_states" in value else list(value.values())
+    if isinstance(value, tuple | list):
+        return next((item for item in value if isinstance(item, Tensor)), None)
+    return value if isinstance(value, Tensor) else None
+
+
+class Hooks:
+    """Hooks that act only in the thread that set them. An edit may return a replacement."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._thread = threading.get_ident()
+
+    def before(self, module: nn.Module, edit: Edit) -> None:
+        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            old = first_tensor(args or kwargs)
+            if old is None or not self._is_ours() or (new := edit(old)) is None:
+                return None
+            named = {name: new if value is old else value for name, value in kwargs.items()}
+            return _swapped(args, old, new), named
+
+        self._cleanup.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def after(self, module: nn.Module, edit: Edit) -> None:
+        def hook(output: Any) -> Any:
+            old = first_tensor(output)
+            return None if old is None or (new := edit(old)) is None else _swapped(output, old, new)
+
+        self.after_whole(module, hook)
+
+    def after_whole(self, module: nn.Module, hook: Callable[[Any], Any]) -> None:
+        self._cleanup.enter_context(
+            module.register_forward_hook(lambda _, __, out: hook(out) if self._is_ours() else None)
+        )
+
+    def _is_ours(self) -> bool:
+        return threading.get_ident() == self._thread
+
+
+class Lender:
+    """Lends a model to one thread at a time, in eval mode and without gradients."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._modules = list(network.modules())
+        self._lock = _locks.setdefault(network, threading.RLock())
+
+    @contextmanager
+    def lend(self) -> Iterator[Hooks]:
+        with self._lock, torch.no_grad(), ExitStack() as cleanup:
+            for module in self._modules:
+                if module.training:
+                    module.training = False
+                    cleanup.callback(setattr, module, "training", True)
+            yield Hooks(cleanup)
+
+
+def _swapped(value: Any, old: Tensor, new: Tensor) -> Any:
+    return new if value is old else type(value)(new if item is old else item for item in value)
