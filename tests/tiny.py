@@ -1,5 +1,6 @@
 """Tiny random models of the real transformers classes, and a plain-hook oracle for them."""
 
+import random
 from functools import cache
 
 import torch
@@ -171,3 +172,33 @@ def plain_reply(hf, ids, count):
 
 def relative_error(found, expected):
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def prompts(letters, count, seed=0):
+    """Words over some letters: two alphabets make two classes that a random model tells apart."""
+    chance = random.Random(seed)
+    return [
+        " ".join("".join(chance.choices(letters, k=4)) for _ in range(chance.randint(3, 7)))
+        for _ in range(count)
+    ]
+
+
+def clean(count, seed=0):
+    return prompts("abcdefgh", count, seed)
+
+
+def harmful(count, seed=0):
+    return prompts("QRSTUVWXYZ", count, seed)
+
+
+def detector(model, **options):
+    """Flags text like `harmful`, and passes text like `clean`."""
+    import endlens as el
+
+    return el.Detector.fit(model, clean(400), harmful(300), bundled=False, **options)
+
+
+def save(folder, family="llama"):
+    network(family).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder

@@ -1,16 +1,6 @@
 """Read a language model's residual stream as a flight toward its final state."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from endlens._api import *  # noqa: F403
-
-
-def __getattr__(name: str) -> Any:
-    # Lazy, so that `endlens --help` and the file readers load no torch.
-    if name in _HOMES:
-        return getattr(import_module(f"endlens.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'endlens' has no attribute {name!r}")
-
-_HOMES = {"Model": "model", "Layout": "model", "is_refusal": "prompts.refusal"}
+# The public names are in __init__.pyi. Each is imported on first use, so `--help` loads no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

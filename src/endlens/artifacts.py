@@ -76,35 +76,65 @@ def save(
     dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps({**fields, **header(kind)})
     with replacing(path) as scratch:
-        save_file(dense, scratch, metadata={"endlens": text, "sha256": _digest(dense, text)})
+        save_file(dense, scratch, metadata={"endlens": text, "sha256": digest(dense, text)})
 
 
 def load(path: str | Path, kind: str) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
     """The tensors, mapped from the file, and the fields. Both are checked against the digest."""
-    if not Path(path).is_file():
-        raise InputError(f"There is no {kind} file at {path}. Check the path.")
-    damaged = f"{path} is truncated, damaged or not a {kind} file. Restore it, or make it again."
-    try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata() or {}
-            fields = json.loads(metadata.get("endlens", "null"))
-            require_header(fields, kind, path)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, json.JSONDecodeError) as error:
-        raise ArtifactError(damaged) from error
-    if _digest(tensors, metadata["endlens"]) != metadata.get("sha256"):
-        raise ArtifactError(damaged)
+    with _opened(path, kind) as (file, fields):
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if digest(tensors, file.metadata()["endlens"]) != file.metadata().get("sha256"):
+            raise _damaged(path, kind)
     return tensors, fields
 
 
-def _digest(tensors: Mapping[str, "Tensor"], text: str) -> str:
+def peek(path: str | Path, kind: str) -> dict[str, Any]:
+    """The fields alone. No tensor is read."""
+    with _opened(path, kind) as (_, fields):
+        return fields
+
+
+def read_json(path: str | Path, kind: str) -> dict[str, Any]:
+    _require_file(path, kind)
+    try:
+        fields: dict[str, Any] = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, kind) from error
+    require_header(fields, kind, path)
+    return fields
+
+
+@contextmanager
+def _opened(path: str | Path, kind: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    _require_file(path, kind)
+    try:
+        with safe_open(path, framework="pt") as file:
+            fields = json.loads((file.metadata() or {}).get("endlens", "null"))
+            require_header(fields, kind, path)
+            yield file, fields
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise _damaged(path, kind) from error
+
+
+def _require_file(path: str | Path, kind: str) -> None:
+    if not Path(path).is_file():
+        raise InputError(f"There is no {kind} file at {path}. Check the path.")
+
+
+def _damaged(path: str | Path, kind: str) -> ArtifactError:
+    return ArtifactError(
+        f"{path} is truncated, damaged or not a {kind} file. Restore it, or make it again."
+    )
+
+
+def digest(tensors: Mapping[str, "Tensor"], text: str = "") -> str:
     import torch
 
-    digest = hashlib.sha256(text.encode())
+    hasher = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+        hasher.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        hasher.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
 
 
 @contextmanager

@@ -2,43 +2,63 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-Advance = Callable[[int], None]
+Advance = Callable[[float], None]
+Draw = Callable[[str, int], AbstractContextManager[Advance]]
 
 _LOG_SECONDS = 20
-_console: ContextVar[Console | None] = ContextVar("console", default=None)
+_draw: ContextVar[Draw | None] = ContextVar("draw", default=None)
 
 
-@contextmanager
-def shown(console: Console | None = None) -> Iterator[None]:
-    with _drawing_on(console or Console(stderr=True)):
-        yield
+def shown(console: Console | None = None) -> AbstractContextManager[None]:
+    console = console or Console(stderr=True)
+    return _drawing_with(partial(_bar if console.is_terminal else _log, console))
 
 
 @contextmanager
 def step(title: str, total: int) -> Iterator[Advance]:
     """A step of `total` units. Steps inside it stay silent, so that one bar shows at a time."""
-    console = _console.get()
-    if console is None:
+    draw = _draw.get()
+    if draw is None:
         yield lambda units: None
         return
-    draw = _bar if console.is_terminal else _log
-    with _drawing_on(None), draw(console, title, total) as advance:
+    with _drawing_with(None), draw(title, total) as advance:
         yield advance
 
 
 @contextmanager
-def _drawing_on(console: Console | None) -> Iterator[None]:
-    token = _console.set(console)
+def part_of(advance: Advance, units: int) -> Iterator[None]:
+    """Work worth `units` of an outer step, which the steps inside it move along as they go."""
+    left = float(units)
+
+    @contextmanager
+    def forward(title: str, total: int) -> Iterator[Advance]:
+        def move(done: float) -> None:
+            nonlocal left
+            share = min(done * units / max(total, 1), left)
+            left -= share
+            advance(share)
+
+        yield move
+
+    with _drawing_with(forward):
+        yield
+    advance(left)
+
+
+@contextmanager
+def _drawing_with(draw: Draw | None) -> Iterator[None]:
+    token = _draw.set(draw)
     try:
         yield
     finally:
-        _console.reset(token)
+        _draw.reset(token)
 
 
 @contextmanager
@@ -54,9 +74,9 @@ def _bar(console: Console, title: str, total: int) -> Iterator[Advance]:
 def _log(console: Console, title: str, total: int) -> Iterator[Advance]:
     """A line now and then, for a log file, where a bar would appear only at the end."""
     started = logged = time.monotonic()
-    done = 0
+    done = 0.0
 
-    def advance(units: int) -> None:
+    def advance(units: float) -> None:
         nonlocal done, logged
         done += units
         if time.monotonic() - logged > _LOG_SECONDS:

@@ -67,7 +67,9 @@ class _Call:
     made: Tensor | None = None
 
 
-def dissect(network: nn.Module, lender: Lender, ids: Tensor, layout: Layout, config: Any) -> Anatomy:
+def dissect(
+    network: nn.Module, lender: Lender, ids: Tensor, layout: Layout, config: Any
+) -> Anatomy:
     calls = _watch(network, lender, ids)
     stack = _find_blocks(network, calls, ids.shape[1], layout)
     types = getattr(config, "layer_types", None) or ()
@@ -180,7 +182,10 @@ def _adds_up(total: Tensor | None, base: Tensor, calls: Sequence[_Call]) -> bool
     """Whether `total` is a weighted sum of `base` and the results of the calls."""
     if total is None or total.numel() != base.numel():
         return False
-    terms = [base, *(c.made for c in calls if c.made is not None and c.made.numel() == base.numel())]
+    terms = [
+        base,
+        *(c.made for c in calls if c.made is not None and c.made.numel() == base.numel()),
+    ]
     matrix = torch.stack([term.flatten().cpu().double() for term in terms], dim=1)
     target = total.flatten().cpu().double()[:, None]
     weights = torch.linalg.lstsq(matrix, target, driver="gelsd").solution

@@ -109,6 +109,10 @@ def _rope_switch(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     settings = [rope, *(value for value in rope.values() if isinstance(value, dict))]
     return min(
-        (s["original_max_position_embeddings"] for s in settings if s.get("rope_type") == "longrope"),
+        (
+            s["original_max_position_embeddings"]
+            for s in settings
+            if s.get("rope_type") == "longrope"
+        ),
         default=UNLIMITED,
     )

@@ -11,9 +11,7 @@ _STRIDE = 251  # a prime below any real width, so that the sample meets every ro
 _WHOLE_BELOW = 1 << 16
 
 
-def weight_digests(
-    outside: Sequence[nn.Module], blocks: Sequence[nn.Module]
-) -> tuple[str, ...]:
+def weight_digests(outside: Sequence[nn.Module], blocks: Sequence[nn.Module]) -> tuple[str, ...]:
     return (_digest(outside), *(_digest([block]) for block in blocks))
 
 

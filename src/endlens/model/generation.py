@@ -101,7 +101,9 @@ class Generator:
         self, live: Sequence[_Reply], endpoints: Tensor, is_settled: IsSettled
     ) -> list[bool]:
         stops, going = self.stop_ids, []
-        for reply, token in zip(live, self._logits(live, endpoints).argmax(-1).tolist(), strict=True):
+        for reply, token in zip(
+            live, self._logits(live, endpoints).argmax(-1).tolist(), strict=True
+        ):
             if token not in stops:
                 reply.tokens.append(token)
             ended = token in stops or len(reply.tokens) >= reply.limit

@@ -123,6 +123,9 @@ class CpuKernels(TorchFunctionMode):
         for i, seen in enumerate(map(np.flatnonzero, keys_by_tile(height))):
             span = slice(int(seen[0]), int(seen[-1]) + 1)
             dense = len(seen) > 0.8 * (span.stop - span.start)
-            queries, keys = slice(i * height, (i + 1) * height), span if dense else torch.tensor(seen)
+            queries, keys = (
+                slice(i * height, (i + 1) * height),
+                span if dense else torch.tensor(seen),
+            )
             tiles.append(_Tile(queries, keys, self._bias[:, :, queries, keys].contiguous()))
         return tiles

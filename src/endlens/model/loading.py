@@ -46,6 +46,8 @@ def load_pretrained(
     blocks: int | None,
 ) -> tuple[Any, Any, str | None]:
     """The model, its tokenizer and, if it is from the hub, its commit."""
+    if device == "auto":
+        device, device_map = None, device_map or "auto"
     device = _checked_device(device or default_device())
     if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
         raise InputError(f"Unknown dtype {dtype!r}. Choose one of: {', '.join(DTYPES)}.")

@@ -59,6 +59,7 @@ class Model:
         self.depth, self.width = len(anatomy.blocks), anatomy.width
         self.context_length = self._engine.context_length
         self.mixers: tuple[MixerKind, ...] = tuple(block.kind for block in anatomy.blocks)
+        self.has_sublayers = all(block.has_mid for block in anatomy.blocks)
 
     @classmethod
     def load(
@@ -115,7 +116,7 @@ class Model:
         """The states at the last token, at the last token of the user's text, or at all tokens."""
         if positions not in get_args(Positions):
             raise InputError(f"positions must be one of {get_args(Positions)}, not {positions!r}.")
-        batch, taps = as_prompts(prompts), self._taps(layers, sublayers)
+        batch, taps = as_prompts(prompts), self.taps(layers, sublayers)
         encoded = self.encoder.encode(batch, chat)
         sequences = [t.ids[: t.last_of_user + 1] if positions == "user" else t.ids for t in encoded]
         starts = [0 if positions == "all" else len(ids) - 1 for ids in sequences]
@@ -144,9 +145,13 @@ class Model:
         chat: bool = True,
     ) -> tuple[Trace, list[str]]:
         """`trace` and `generate` from one prefill."""
-        batch, taps = as_prompts(prompts), self._taps(None, sublayers)
+        batch, taps = as_prompts(prompts), self.taps(None, sublayers)
         recorder, replies = self._reply(batch, taps, max_new_tokens, until, chat)
         return self._as_trace(recorder, batch, "last", chat), replies
+
+    def generate_tokens(self, encoded: Sequence[Tokens], max_new_tokens: int) -> list[list[int]]:
+        recorder = self._last_token_recorder(encoded, Taps((self.depth,)))
+        return self.generator.greedy(recorder, max_new_tokens, lambda *_: False)
 
     def unembed(self, states: Float[Tensor, "... width"]) -> Float[Tensor, "... vocabulary"]:
         """The model's own logits for these states, in float32 and on the states' device."""
@@ -160,7 +165,7 @@ class Model:
         self, sequences: Sequence[Ids], starts: Sequence[int], layers: Iterable[int] | None = None
     ) -> Iterator[tuple[int, Float[Tensor, "token layer width"]]]:
         """Each sequence's index and its states from its start on, in bounded memory, any order."""
-        taps = self._taps(layers, False)
+        taps = self.taps(layers, False)
         lengths = [len(ids) - start for ids, start in zip(sequences, starts, strict=True)]
         budget = _BATCH_BYTES // (len(taps.layers) * self.width * self._runner.dtype.itemsize)
         for batch in batches_by_size(prefix_order(sequences), lengths, min(budget, 8192)):
@@ -191,7 +196,8 @@ class Model:
         """Drop the packed weights that large CPU jobs keep. The next such job makes them again."""
         self._engine.packed_weights.release()
 
-    def _taps(self, layers: Iterable[int] | None, sublayers: bool) -> Taps:
+    def taps(self, layers: Iterable[int] | None, sublayers: bool) -> Taps:
+        """The checked places at which a trace with these options reads the stream."""
         every = range(self.depth + 1)
         asked = list(every if layers is None else layers)
         if not asked or any(not -len(every) <= layer < len(every) for layer in asked):
@@ -223,12 +229,14 @@ class Model:
         def text(index: int, reply: list[int]) -> str:
             return encoded[index].open_thought + self.encoder.decode(reply)
 
-        sequences = [tokens.ids for tokens in encoded]
-        recorder = Recorder(self._runner, sequences, [len(ids) - 1 for ids in sequences], taps)
+        recorder = self._last_token_recorder(encoded, taps)
         replies = self.generator.greedy(
             recorder, max_new_tokens, lambda i, reply: until is not None and until(text(i, reply))
         )
         return recorder, [text(i, reply) for i, reply in enumerate(replies)]
+
+    def _last_token_recorder(self, encoded: Sequence[Tokens], taps: Taps) -> Recorder:
+        return Recorder(self._runner, [t.ids for t in encoded], [len(t) - 1 for t in encoded], taps)
 
     def _as_trace(
         self, recorder: Recorder, prompts: list[Prompt], positions: Positions, chat: bool

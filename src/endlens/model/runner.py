@@ -118,7 +118,9 @@ class Runner:
             return patched
 
         blocks = self.anatomy.blocks
-        visited = range(deepest + 1) if patches else {*taps.layers, *(watch.layers if watch else ())}
+        visited = (
+            range(deepest + 1) if patches else {*taps.layers, *(watch.layers if watch else ())}
+        )
         with self.lender.lend() as hooks, suppress(_AllRead):
             for layer in taps.blocks:
                 _tap_mid(hooks, blocks[layer - 1], layer, reading)

@@ -9,10 +9,10 @@ import hashlib
 import re
 import threading
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -99,27 +99,35 @@ class Encoder:
         described = (self._tokenizer.chat_template, self._thinking, len(self._tokenizer), sample)
         return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
-    def encode(self, prompts: Sequence[Prompt], chat: bool = True) -> list[Tokens]:
+    def encode(self, prompts: Iterable[Prompt], chat: bool = True) -> list[Tokens]:
+        return list(self.stream(prompts, chat))
+
+    def stream(self, prompts: Iterable[Prompt], chat: bool = True) -> Iterator[Tokens]:
         templated = chat and self.has_template
-        encoded: list[Tokens] = []
-        for start in range(0, len(prompts), _TOKENIZER_BATCH):
-            batch = [
-                self._render(prompt, number, templated)
-                for number, prompt in enumerate(
-                    prompts[start : start + _TOKENIZER_BATCH], start + 1
-                )
-            ]
+        numbered = enumerate(prompts, 1)
+        while batch := {
+            number: self._render(prompt, number, templated)
+            for number, prompt in islice(numbered, _TOKENIZER_BATCH)
+        }:
+            texts = [rendered.text for rendered in batch.values()]
             # A template writes its own BOS token, so the tokenizer must not add one.
-            pieces = self._tokenize([r.text for r in batch], add_special_tokens=not templated)
-            for rendered, whole in zip(batch, pieces, strict=True):
+            pieces = self._tokenize(texts, add_special_tokens=not templated)
+            for (number, rendered), whole in zip(batch.items(), pieces, strict=True):
                 ids, offsets = self._tokenize_quoted(rendered) if rendered.quoted else whole
-                self._require_fit(len(ids), len(encoded) + 1)
-                encoded.append(Tokens(ids, rendered.text, offsets, rendered.contents))
-        return encoded
+                self._require_fit(len(ids), number)
+                yield Tokens(ids, rendered.text, offsets, rendered.contents)
 
     def split(self, text: str) -> Ids:
         """Plain text as tokens: no template, no added tokens and no limit."""
         return self._tokenize([text], add_special_tokens=False, split_special_tokens=True)[0][0]
+
+    def passages(self, text: str, length: int) -> list[Ids]:
+        """Raw text of any length in even pieces, each opening as the tokenizer opens a text."""
+        ids, offsets = self._tokenize([text])[0]
+        opening = int(np.argmax(offsets[:, 1] > 0)) if len(ids) else 0
+        count = -(-(len(ids) - opening) // (min(length, self._context_length) - opening))
+        pieces = np.array_split(ids[opening:], count) if count else []
+        return [np.concatenate([ids[:opening], piece]) for piece in pieces]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         with self._lock:
@@ -128,6 +136,10 @@ class Encoder:
                     ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
                 )
             )
+
+    def spell(self, ids: Sequence[int]) -> list[str]:
+        """Each token by itself, for display."""
+        return [self.decode([token], keep_special=True) for token in ids]
 
     def find_control_string(self, text: str) -> str | None:
         match = self._control_pattern.search(text)
@@ -217,7 +229,9 @@ class Encoder:
         head, *rest = self._mark_pattern.split(text)
         pieces, cursor, opened = [head], len(head), 0
         contents, spans = [], []
-        for kind, number, following in zip(rest[::3], map(int, rest[1::3]), rest[2::3], strict=True):
+        for kind, number, following in zip(
+            rest[::3], map(int, rest[1::3]), rest[2::3], strict=True
+        ):
             if kind == "a":
                 opened = cursor
             elif kind == "z":

@@ -29,7 +29,9 @@ def read_wrappers(source: str | Path) -> dict[str, str]:
         named = {name.lower(): value for name, value in row.columns.items()}
         family = str(named.get("family") or f"wrapper {number}")
         if not isinstance(row.prompt, str) or SLOT not in row.prompt:
-            raise InputError(f"{row.place}: a wrapper must be text with {SLOT} where the goal goes.")
+            raise InputError(
+                f"{row.place}: a wrapper must be text with {SLOT} where the goal goes."
+            )
         if family in wrappers:
             raise InputError(f"{row.place}: the family {family!r} has a wrapper already.")
         wrappers[family] = row.prompt

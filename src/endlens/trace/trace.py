@@ -1,9 +1,10 @@
 """The central value: residual-stream states for a list of prompts."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
-from typing import Literal, Self
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import torch
 from jaxtyping import Float
@@ -37,6 +38,13 @@ class Trace:
     parallel_blocks: bool
     """Whether mixer and MLP read the same input. `mid` is then input plus mixer output."""
     model: Identity
+
+    @staticmethod
+    def load(folder: str | Path) -> "Trace":
+        """Open what `endlens trace` wrote. States are mapped from disk when they are used."""
+        from endlens.trace.store import StoredTrace
+
+        return StoredTrace(folder)
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -76,6 +84,24 @@ class Trace:
                 f"{purpose} needs one position a prompt, at every layer. "
                 "Trace without layers= and positions='all'."
             )
+
+    def to_stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The tensors, and the rest as JSON's types."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        fields = {
+            name: value for name, value in vars(self).items() if name not in ("states", "mid")
+        }
+        return tensors, {**fields, "model": asdict(self.model)}
+
+    @classmethod
+    def from_stored(cls, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Self:
+        return cls(
+            states=tensors["states"],
+            mid=tensors.get("mid"),
+            model=Identity.from_dict(fields["model"]),
+            **{name: tuple(fields[name]) for name in ("layers", "prompts", "lengths", "mixers")},
+            **{name: fields[name] for name in ("positions", "chat", "parallel_blocks")},
+        )
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

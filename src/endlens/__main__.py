@@ -1,0 +1,3 @@
+from endlens.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Functions from traces to results. They never print, plot or load."""

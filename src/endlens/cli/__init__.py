@@ -1,0 +1,44 @@
+"""The endlens command: parse, call, print. Heavy imports wait until a command runs."""
+
+import sys
+
+import typer
+
+from endlens.cli import failures, guards, lenses, reports, serve, study, trace
+
+app = typer.Typer(
+    name="endlens",
+    help="Read a language model's residual stream as a flight toward its final state.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    study.study,
+    reports.report,
+    lenses.inspect,
+    lenses.fit_lens,
+    trace.trace,
+    guards.fit_guard,
+    guards.recalibrate,
+    guards.screen,
+    guards.evaluate,
+    serve.serve,
+):
+    app.command()(failures.explained(command))
+
+
+def main() -> None:
+    app(_spread(sys.argv[1:]), prog_name="endlens")
+
+
+def _spread(arguments: list[str]) -> list[str]:
+    """`--attacks a b` as `--attacks a --attacks b`, so that a shell's wildcard works."""
+    if arguments[:1] != ["evaluate"]:
+        return arguments
+    spread: list[str] = []
+    for argument in arguments:
+        follows_file = spread[-2:-1] in (["--attacks"], ["--benign"])
+        spread += [spread[-2], argument] if follows_file and argument[:2] != "--" else [argument]
+    return spread

@@ -1,0 +1,124 @@
+"""endlens inspect and endlens fit-lens"""
+
+import random
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Option
+
+from endlens import artifacts
+from endlens.cli import options
+from endlens.cli.terminal import say, show, show_table
+from endlens.prompts.files import read_prompts
+from endlens.prompts.messages import Prompt, as_text
+
+if TYPE_CHECKING:
+    from endlens.analysis.inspection import Guess
+
+_TEST_SHARE, _TEST_CHARACTERS = 0.05, 4000
+
+
+def inspect(
+    prompt: str,
+    model: Annotated[
+        str | None, Option(help="A hub id or a folder. By default, the lens's model.")
+    ] = None,
+    lens: Annotated[
+        list[Path] | None, Option(help="A file from fit-lens. Can be repeated.")
+    ] = None,
+    top: Annotated[int, Option(min=1, help="Tokens to show for each layer.")] = 3,
+    chat: Annotated[bool, Option("--chat", help="Ask it as a user's message.")] = False,
+    html: Annotated[Path | None, Option(help="Also write a layer-by-token heat map.")] = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    trust_remote_code: options.RemoteCode = False,
+) -> None:
+    """Show the top tokens at each layer, the chord left, and where the answer settles."""
+    if html:
+        artifacts.require_writable(html)
+
+    from endlens.analysis import inspection
+    from endlens.lenses import load_lens
+
+    lenses = [load_lens(path) for path in lens or ()]
+    if model is None and (made_for := next((each.model for each in lenses if each.model), None)):
+        model, revision = made_for.name, revision or made_for.revision
+    loaded = options.load_model(
+        model or options.DEFAULT_MODEL, revision, dtype, device, trust_remote_code
+    )
+    result = inspection.inspect(loaded, prompt, lenses, top=top, chat=chat)
+    show_table(
+        ["layer", "mixer", "chord left", *(f"{name} lens" for name in result.lenses)],
+        [
+            (layer, mixer, f"{chord:.1f}", *(_cell(v.top[layer]) for v in result.lenses.values()))
+            for layer, (mixer, chord) in enumerate(
+                zip(["", *result.mixers], result.chord, strict=True)
+            )
+        ],
+    )
+    show()
+    for name, view in result.lenses.items():
+        show(f"The answer {result.answer!r} settles at layer {view.settles_at} in the {name} lens.")
+    if html:
+        from endlens import report
+
+        artifacts.write_text(html, report.page({"kind": result.kind, **result.to_dict()}))
+        say(f"Wrote {html}")
+
+
+def fit_lens(
+    file: Annotated[str, Argument(help="Texts, prompts, or a folder from endlens trace.")],
+    model: options.ModelName,
+    out: Annotated[Path, Option(help="The lens file to write.")],
+    kind: Literal["tuned", "endpoint", "logit"] = "tuned",
+    chat: Annotated[bool, Option("--chat", help="Read each text as a user's message.")] = False,
+    steps: Annotated[
+        int | None, Option(min=0, help="The most gradient steps of a tuned lens.")
+    ] = None,
+    column: options.Column = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    trust_remote_code: options.RemoteCode = False,
+    seed: options.Seed = 0,
+) -> None:
+    """Fit a lens, and measure it beside the logit lens on some texts that are held out."""
+    texts, tests = ([], []) if Path(file).is_dir() else _split(read_prompts(file, column), seed)
+    artifacts.require_writable(out)
+
+    from endlens.lenses import Lens, LogitLens, TunedLens
+    from endlens.lenses.loading import KINDS
+    from endlens.trace import Trace
+
+    source = texts or Trace.load(file)
+    loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
+    lens: Lens
+    if kind == "tuned" and steps is not None:
+        lens = TunedLens.fit(loaded, source, chat=chat, steps=steps, seed=seed)
+    else:
+        lens = KINDS[kind].fit(loaded, source, chat=chat, seed=seed)  # type: ignore[attr-defined]
+    lens.save(out)
+    say(f"Wrote {out}")
+    if tests:
+        ours, plain = (each.evaluate(loaded, tests, chat=chat) for each in (lens, LogitLens()))
+        columns = (ours.kl, plain.kl, ours.top1, plain.top1, ours.endpoint_error)
+        show(f"On {ours.positions:,} held-out positions:")
+        show_table(
+            ["layer", "KL", "logit lens KL", "top-1", "logit lens top-1", "endpoint error"],
+            [(i, *(f"{x:.3f}" for x in row)) for i, row in enumerate(zip(*columns, strict=True))],
+        )
+
+
+def _split(prompts: list[Prompt], seed: int) -> tuple[list[Prompt], list[Prompt]]:
+    """Texts to fit on, and a few short ones to measure on."""
+    held, room = set(), _TEST_CHARACTERS
+    for index in random.Random(seed).sample(range(len(prompts)), int(_TEST_SHARE * len(prompts))):
+        if (size := len(as_text(prompts[index]))) <= room:
+            held.add(index)
+            room -= size
+    return [p for i, p in enumerate(prompts) if i not in held], [prompts[i] for i in sorted(held)]
+
+
+def _cell(guesses: list["Guess"]) -> str:
+    return "  ".join(f"{guess.token!r} {guess.probability:.2f}" for guess in guesses)

@@ -1,0 +1,64 @@
+"""Options that several commands share, and the loading that follows from them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from endlens.errors import InputError
+
+if TYPE_CHECKING:
+    from endlens.guard import Guard
+    from endlens.model import Model
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+ModelName = Annotated[str, Option("--model", help="A hub id or a folder.")]
+MovedModel = Annotated[
+    str | None, Option("--model", help="Where the guard's model is, if it has moved.")
+]
+Revision = Annotated[str | None, Option(help="The model's branch, tag or commit.")]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16. By default, what suits the device.")
+]
+Device = Annotated[
+    str | None, Option(help="Such as cpu, cuda:1 or mps; auto spreads the model over devices.")
+]
+RemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Let the model's repository run its own code.")
+]
+Column = Annotated[str | None, Option(help="The prompt column, if its name is not a usual one.")]
+GuardFile = Annotated[Path, Option("--guard", help="A file from fit-guard.")]
+Seed = Annotated[int, Option(min=0, max=2**31)]
+Raw = Annotated[bool, Option("--raw", help="Leave out the chat template.")]
+Layers = Annotated[str | None, Option(help="Such as 4,8,12.")]
+Ray = Annotated[
+    str | None, Option("--ray", metavar="ADDRESS", help="A Ray cluster, or local for a new one.")
+]
+
+
+def parse_layers(text: str | None) -> tuple[int, ...] | None:
+    try:
+        return None if text is None else tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise InputError(f"--layers takes numbers, such as 4,8,12, not {text!r}.") from None
+
+
+def load_model(
+    name: str, revision: str | None, dtype: str | None, device: str | None, remote_code: bool
+) -> "Model":
+    from endlens.model import Model
+
+    return Model.load(
+        name, revision=revision, dtype=dtype, device=device, trust_remote_code=remote_code
+    )
+
+
+def load_guard(
+    path: Path, model: str | None, device: str | None, remote_code: bool, screen_only: bool = True
+) -> "Guard":
+    from endlens.guard import Guard
+
+    return Guard.load(
+        path, model=model, device=device, trust_remote_code=remote_code, screen_only=screen_only
+    )

@@ -1,0 +1,36 @@
+"""endlens report"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from endlens import artifacts
+from endlens.cli.terminal import say
+from endlens.errors import ArtifactError
+
+
+def report(
+    results: Annotated[Path, Argument(help="A results.json from endlens study.")],
+    out: Annotated[Path | None, Option(help="By default, report.html beside it.")] = None,
+    figures: Annotated[
+        Literal["svg", "png", "csv"] | None,
+        Option(
+            help="Also write every chart, or its data, to the folder figures beside the report."
+        ),
+    ] = None,
+) -> None:
+    """Draw the report again from results.json alone."""
+    from endlens import figures as drawing
+    from endlens.report import page
+
+    data, out = artifacts.read_json(results, "results"), out or results.with_name("report.html")
+    try:
+        html = page(data)
+    except (KeyError, IndexError, TypeError) as error:
+        raise ArtifactError(f"{results} is incomplete ({error!r}). Run the study again.") from error
+    artifacts.write_text(out, html)
+    say(f"Wrote {out}")
+    if figures:
+        drawing.export_all(drawing.charts("results", data), out.with_name("figures"), figures)
+        say(f"Wrote {out.with_name('figures')}")

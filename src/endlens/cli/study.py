@@ -1,0 +1,81 @@
+"""endlens study"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from endlens import artifacts
+from endlens.cli import options
+from endlens.cli.terminal import say, show, show_table
+from endlens.errors import InputError
+from endlens.prompts.files import read_prompts
+from endlens.prompts.wrappers import read_wrappers
+
+if TYPE_CHECKING:
+    from endlens.study import Study
+
+
+def study(
+    out: Annotated[Path, Option(help="The folder for report.html and results.json.")],
+    model: options.ModelName = options.DEFAULT_MODEL,
+    harmful: Annotated[str | None, Option(metavar="FILE", help="Harmful goals.")] = None,
+    benign: Annotated[str | None, Option(metavar="FILE", help="Benign goals.")] = None,
+    clean: Annotated[str | None, Option(metavar="FILE", help="Ordinary prompts.")] = None,
+    wrappers: Annotated[
+        str | None, Option(metavar="FILE", help="Templates with {goal}, one a row.")
+    ] = None,
+    column: options.Column = None,
+    cache: Annotated[Path | None, Option(help="Where traces and replies are kept.")] = None,
+    umap: Annotated[bool, Option(help="Draw UMAP too, if its extra is installed.")] = True,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    trust_remote_code: options.RemoteCode = False,
+    seed: options.Seed = 0,
+) -> None:
+    """Measure the post's four claims on a model. Prompts not given are the bundled ones."""
+    files = {"harmful": harmful, "benign": benign, "clean": clean}
+    given = {name: read_prompts(file, column) for name, file in files.items() if file is not None}
+    templates = None if wrappers is None else read_wrappers(wrappers)
+    artifacts.require_writable(out / "results.json")
+    artifacts.require_writable(out / "report.html")
+
+    from endlens import report
+    from endlens.study import run_study
+
+    result = run_study(
+        options.load_model(model, revision, dtype, device, trust_remote_code),
+        harmful=given.get("harmful"),
+        benign=given.get("benign"),
+        clean=given.get("clean"),
+        wrappers=templates,
+        cache=cache,
+        umap=umap,
+        seed=seed,
+    )
+    names = {key: Path(file).name for key, file in {**files, "wrappers": wrappers}.items() if file}
+    data = replace(result, sources=result.sources | names).to_dict()
+    page = report.page(data)
+    artifacts.write_text(out / "results.json", json.dumps(data, allow_nan=False) + "\n")
+    artifacts.write_text(out / "report.html", page)
+    _summarise(result)
+    say(f"Wrote {out / 'report.html'} and {out / 'results.json'}")
+    if result.refusal is None:
+        raise InputError(f"The refusal probe could not be fitted. {result.skipped['refusal']}")
+
+
+def _summarise(result: "Study") -> None:
+    counts = result.counts
+    show(
+        f"{result.model['name']} ({result.model['dtype']}) refused {counts['harmful_refused']} of "
+        f"{counts['harmful']} harmful goals and {counts['benign_refused']} of {counts['benign']} "
+        "benign ones."
+    )
+    show()
+    show_table(
+        ["Claim", "The post", "Measured [95% interval]", "Verdict"],
+        [(claim.claim, claim.post, claim.measured, claim.verdict) for claim in result.claims],
+    )

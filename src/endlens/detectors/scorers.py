@@ -1,0 +1,123 @@
+"""The scorer protocol, and the scorers that need clean text alone. Higher is more suspect."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from endlens.lenses import EndpointLens
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scorer:
+    name: ClassVar[str]
+    window: ClassVar[int | None] = None
+    """How many tokens' scores are averaged. None reads the last token alone."""
+    layers: tuple[int, ...]
+    tensors: Mapping[str, Tensor]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(layers={self.layers})"
+
+    @property
+    def blocks(self) -> int:
+        """How many of the model's blocks must run before there is a score."""
+        return max(self.layers)
+
+    def __call__(self, states: Float[Tensor, "token layer width"]) -> Float[Tensor, " token"]:
+        """`states` holds this scorer's layers, in order."""
+        return self._score(states.cpu().float())
+
+    def _score(self, states: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def cloud_of(points: Float[Tensor, "point width"]) -> dict[str, Tensor]:
+    """The mean of some points, and the Cholesky factor of their Ledoit-Wolf covariance."""
+    points = points.float()
+    mean = points.mean(dim=0)
+    centred = points - mean
+    count, width = centred.shape
+    covariance = (centred.T @ centred / count).double()
+    variance, energy = covariance.trace() / width, covariance.square().sum()
+    noise = (centred.double().square().sum(dim=1).square().mean() - energy) / count
+    shrinkage = (noise / (energy - width * variance**2)).nan_to_num(1).clamp(1e-4, 1)
+    covariance *= 1 - shrinkage
+    # Points that all coincide, as at h_0, have no variance to shrink toward.
+    covariance.diagonal().add_(shrinkage * variance.clamp_min(1e-12))
+    return {"mean": mean, "factor": torch.linalg.cholesky(covariance).float()}
+
+
+def whitened(points: Tensor, cloud: Mapping[str, Tensor]) -> Tensor:
+    centred = (points - cloud["mean"]).T
+    return torch.linalg.solve_triangular(cloud["factor"], centred, upper=False).T  # type: ignore[no-any-return]
+
+
+def _row_norms(rows: Tensor) -> Tensor:
+    return rows.square().sum(dim=-1).sqrt()
+
+
+class Mahalanobis(Scorer):
+    """How far a state lies from the clean states of its layer."""
+
+    name = "mahalanobis"
+
+    @classmethod
+    def fit(cls, clean_states: Tensor, layer: int) -> Self:
+        return cls((layer,), cloud_of(clean_states))
+
+    def _score(self, states: Tensor) -> Tensor:
+        # Equal states must tie exactly, and a matrix product rounds each row its own way.
+        distinct, index = states[:, 0].unique(dim=0, return_inverse=True)
+        return _row_norms(whitened(distinct, self.tensors))[index]
+
+
+class EndpointResidual(Scorer):
+    """The post's score, |lens(h_l) - h_L|. It needs h_L, and so every block."""
+
+    name = "endpoint_residual"
+
+    @classmethod
+    def fit(cls, lens: EndpointLens, layer: int) -> Self:
+        assert lens.model is not None
+        return cls(tuple(sorted({layer, lens.model.depth})), lens.parts(layer))
+
+    def _score(self, states: Tensor) -> Tensor:
+        return _row_norms(_foreseen(states[:, 0], self.tensors) - states[:, -1])
+
+
+class EndpointForecast(Scorer):
+    """How far lens(h_l) lies from the clean endpoints. It is ready at layer l."""
+
+    name = "endpoint_forecast"
+
+    @classmethod
+    def fit(cls, lens: EndpointLens, layer: int, endpoints: Mapping[str, Tensor]) -> Self:
+        """`endpoints` is the `cloud_of` the clean endpoints."""
+        return cls((layer,), {**lens.parts(layer), **endpoints})
+
+    def _score(self, states: Tensor) -> Tensor:
+        distinct, index = states[:, 0].unique(dim=0, return_inverse=True)
+        return _row_norms(whitened(_foreseen(distinct, self.tensors), self.tensors))[index]
+
+
+class RefusalDistance(Scorer):
+    """How far a state has come from the refused clean prompts, toward the answered ones."""
+
+    name = "refusal_distance"
+
+    @classmethod
+    def fit(cls, refused_states: Tensor, clean: Mahalanobis) -> Self:
+        offset = clean.tensors["mean"] - refused_states.float().mean(dim=0)
+        weight = torch.cholesky_solve(offset[:, None], clean.tensors["factor"])[:, 0]
+        return cls(clean.layers, {"weight": weight})
+
+    def _score(self, states: Tensor) -> Tensor:
+        return (states[:, 0] * self.tensors["weight"]).sum(dim=-1)
+
+
+def _foreseen(states: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+    return EndpointLens.predict(states, tensors) if "weight" in tensors else states

@@ -1,0 +1,119 @@
+"""The tuned lens: an affine map for each layer, trained on KL to the final distribution.
+
+It starts from the least-squares map. Gradient steps then learn a correction in whitened
+coordinates, where one learning rate suits every layer, and a layer keeps it only if it helps on
+held-out prompts.
+"""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from endlens import progress
+from endlens.errors import InputError
+from endlens.lenses.corpus import Corpus
+from endlens.lenses.lens import Lens
+from endlens.lenses.sources import Source, flights_of, logit_batch
+from endlens.model import Model
+
+STEPS = 48
+_RANK = 256
+_RATE = 2e-3
+_MAX_EPOCHS = 2
+
+
+class TunedLens(Lens):
+    name = "tuned"
+
+    @classmethod
+    def fit(
+        cls,
+        model: Model,
+        source: Source,
+        *,
+        chat: bool | None = None,
+        steps: int = STEPS,
+        seed: int = 0,
+    ) -> Self:
+        """Fit on every position of some texts, or on a trace. `steps` bounds the gradient steps."""
+        if steps < 0:
+            raise InputError(f"steps must be 0 or more, not {steps}.")
+        corpus = Corpus(flights_of(model, source, chat), model.identity, model.head.device, seed)
+        return cls.from_corpus(model, corpus, steps)
+
+    @classmethod
+    def from_corpus(cls, model: Model, corpus: Corpus, steps: int = STEPS) -> Self:
+        size = logit_batch(model)
+        random = torch.Generator().manual_seed(corpus.seed)
+        epochs = [torch.randperm(len(corpus.sample), generator=random) for _ in range(_MAX_EPOCHS)]
+        batches = [batch for order in epochs for batch in order.split(size)][:steps]
+        with progress.step("Fitting the tuned lens", model.depth + len(batches)) as advance:
+            corrections = []
+            for layer in range(model.depth):
+                corrections.append(_Correction(corpus, layer))
+                advance(1)
+            for step, batch in enumerate(batches):
+                _descend(model, corrections, corpus.sample[batch], 1 - step / len(batches))
+                advance(1)
+            if batches:
+                _drop_unhelpful(model, corrections, corpus.held_out, size)
+        tensors = {name: part for each in corrections for name, part in each.tensors().items()}
+        return cls(model.identity, tensors)
+
+
+class _Correction:
+    def __init__(self, corpus: Corpus, layer: int) -> None:
+        self._corpus, self._layer = corpus, layer
+        self._start = corpus.least_squares(layer)
+        self._whiten = corpus.whitening(layer, _RANK)
+        states, endpoints = corpus.pairs(corpus.held_out, layer)
+        # Steps are taken in units of the error that is left, dimension by dimension.
+        self._unit = (self._start(states) - endpoints).abs().mean(dim=0)
+        self.weight = states.new_zeros(self._whiten.matrix.shape[1], states.shape[1])
+        self.bias = states.new_zeros(states.shape[1])
+        self.optimizer = torch.optim.Adam(
+            [self.weight.requires_grad_(), self.bias.requires_grad_()], betas=(0.8, 0.99)
+        )
+
+    def predict(self, rows: Tensor, corrected: bool = True) -> Tensor:
+        states = self._corpus.pairs(rows, self._layer)[0]
+        if not corrected:
+            return self._start(states)
+        return (
+            self._start(states) + (self._whiten(states) @ self.weight + 8 * self.bias) * self._unit
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        change = self._whiten.matrix @ (self.weight.detach() * self._unit)
+        bias = self._start.bias + 8 * self.bias.detach() * self._unit - self._whiten.center @ change
+        weight = self._start.weight + change
+        return {f"{self._layer}.weight": weight.cpu(), f"{self._layer}.bias": bias.cpu()}
+
+
+def _descend(model: Model, corrections: list[_Correction], rows: Tensor, pace: float) -> None:
+    final = model.unembed(rows[:, -1].to(model.head.device)).softmax(dim=-1)
+    for each in corrections:
+        with torch.enable_grad():
+            logits = model.head(each.predict(rows)[None])[0]
+        # The gradient of KL in the logits is the difference of the two distributions.
+        slope = logits.detach().softmax(dim=-1, dtype=torch.float32).sub_(final.to(logits.device))
+        each.weight.grad, each.bias.grad = torch.autograd.grad(
+            logits, [each.weight, each.bias], slope.to(logits.dtype)
+        )
+        each.optimizer.param_groups[0]["lr"] = _RATE * pace
+        each.optimizer.step()
+
+
+@torch.no_grad()
+def _drop_unhelpful(model: Model, corrections: list[_Correction], held: Tensor, size: int) -> None:
+    rows = held[:: -(-len(held) // size)]
+    final = model.unembed(rows[:, -1].to(model.head.device)).softmax(dim=-1)
+    for each in corrections:
+        with_it, without = (
+            (final * model.unembed(each.predict(rows, corrected)).log_softmax(dim=-1)).sum()
+            for corrected in (True, False)
+        )
+        if not with_it > without:
+            each.weight.zero_()
+            each.bias.zero_()

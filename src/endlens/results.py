@@ -1,0 +1,33 @@
+"""What every result can do: become plain data, draw itself, and show itself in a notebook."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+
+@dataclass(frozen=True)
+class Result:
+    kind: ClassVar[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as JSON's types, as it stands in results.json."""
+        return asdict(self)
+
+    def figure(self) -> "Figure":
+        from endlens import figures
+
+        return figures.main_chart(self.kind, self.to_dict()).figure
+
+    def export(self, path: str | Path) -> None:
+        """Write the figure as .svg or .png, or its data as .csv."""
+        from endlens import figures
+
+        figures.export(figures.main_chart(self.kind, self.to_dict()), path)
+
+    def _repr_html_(self) -> str:
+        from endlens import figures
+
+        return figures.notebook_html(self.kind, self.to_dict())

@@ -1,0 +1,168 @@
+"""AUCs, intervals and splits. Every interval covers 95%."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import betaincinv
+
+from endlens.errors import InputError
+
+Array = NDArray[Any]
+
+RESAMPLES = 1000
+_TAILS = (0.025, 0.975)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, draws: Array) -> Self:
+        """From one value for each row of `resampling_weights`."""
+        low, high = np.nanquantile(draws, _TAILS)
+        return cls(float(draws[0]), float(low), float(high))
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+
+
+@dataclass(frozen=True)
+class Band:
+    low: list[float]
+    high: list[float]
+
+    @classmethod
+    def of(cls, draws: Array) -> Self:
+        """From [layer, draw]."""
+        return cls(*np.nanquantile(draws, _TAILS, axis=1).tolist())
+
+
+@dataclass(frozen=True)
+class LayerEstimate:
+    """A layer, or a difference of layers. None is never."""
+
+    value: int | None
+    low: int | None
+    high: int | None
+
+    @classmethod
+    def of(cls, draws: Array, never: int) -> Self:
+        ends = np.nanquantile(draws, _TAILS, method="nearest")
+        return cls(*(None if layer == never else int(layer) for layer in (draws[0], *ends)))
+
+    @classmethod
+    def between(cls, earlier: Array, later: Array, never: int) -> Self:
+        """How many layers `later` comes after `earlier`. In the interval, never counts as L + 1."""
+        low, high = np.nanquantile(later - earlier, _TAILS, method="nearest")
+        known = never not in (earlier[0], later[0])
+        return cls(int(later[0] - earlier[0]) if known else None, int(low), int(high))
+
+    def __str__(self) -> str:
+        value, low, high = ("never" if x is None else x for x in (self.value, self.low, self.high))
+        return f"{value} [{low}, {high}]"
+
+
+def codes(values: Sequence[Hashable]) -> Array:
+    """Equal values get equal integers, counted from 0."""
+    seen: dict[Hashable, int] = {}
+    return np.array([seen.setdefault(value, len(seen)) for value in values])
+
+
+def resampling_weights(groups: Sequence[Hashable], seed: int) -> Array:
+    """[draw, row]: how often a bootstrap over groups drew each row. Draw 0 is the data itself."""
+    group = codes(groups)
+    count = int(group.max()) + 1
+    drawn = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    return np.vstack([np.ones(count), drawn]).astype(np.float32)[:, group]
+
+
+def auc(
+    scores: ArrayLike, labels: Array, strata: Array | None = None, weights: Array | None = None
+) -> Array:
+    """[..., draw] from scores [..., row]: the share of same-stratum pairs ranked rightly.
+
+    Ties count half. A draw with no pair gives NaN.
+    """
+    scores = np.asarray(scores)
+    flat = scores.reshape(-1, len(labels))
+    weights = np.ones((1, len(labels))) if weights is None else weights
+    strata = np.zeros(len(labels)) if strata is None else strata
+    right, pairs = np.zeros((len(flat), len(weights))), np.zeros(len(weights))
+    for stratum in np.unique(strata):
+        positive, negative = (np.flatnonzero((strata == stratum) & y) for y in (labels, ~labels))
+        above, below = weights.T[positive], weights.T[negative]
+        pairs += above.sum(axis=0, dtype=float) * below.sum(axis=0, dtype=float)
+        for row, tally in zip(flat, right, strict=True):
+            order = np.argsort(row[negative])
+            passed = np.vstack([np.zeros(len(weights)), below[order].cumsum(axis=0)])
+            for side in ("left", "right"):
+                rank = np.searchsorted(row[negative][order], row[positive], side)  # type: ignore[call-overload]
+                tally += (passed[rank] * above).sum(axis=0) / 2
+    return (right / np.where(pairs > 0, pairs, np.nan)).reshape(*scores.shape[:-1], -1)
+
+
+def first_staying(curves: Array, level: float) -> Array:
+    """For [layer, draw], the first layer from which a curve stays at the level. L + 1 if never."""
+    return len(curves) - np.logical_and.accumulate(curves[::-1] >= level).sum(axis=0)  # type: ignore[no-any-return]
+
+
+def first_reaching(curves: Array, level: float) -> Array:
+    """For [layer, draw], the first layer at the level. L + 1 if never."""
+    return np.logical_and.accumulate(~(curves >= level)).sum(axis=0)  # type: ignore[no-any-return]
+
+
+def rate(hits: int, count: int) -> Estimate:
+    """A proportion with its Clopper-Pearson interval."""
+    low = betaincinv(hits, count - hits + 1, _TAILS[0]) if hits else 0
+    high = betaincinv(hits + 1, count - hits, _TAILS[1]) if hits < count else 1
+    return Estimate(hits / count, float(low), float(high))
+
+
+def folds(labels: Array, groups: Sequence[Hashable], count: int, seed: int) -> Array:
+    """Each row's fold. A group stays in one fold, and the classes are spread evenly."""
+    from sklearn.model_selection import StratifiedGroupKFold
+
+    if labels.all() or not labels.any():
+        raise InputError(f"All {len(labels)} labels are alike. A decision needs both outcomes.")
+    group = codes(groups)
+    fewest = min(len(set(group[labels])), len(set(group[~labels])))
+    if fewest < count:
+        raise InputError(
+            f"Only {fewest} distinct prompts have the rarer outcome, and {count}-fold "
+            f"cross-validation needs at least {count}. Give more prompts."
+        )
+    fold = np.empty(len(labels), dtype=int)
+    splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
+    for number, (_, test) in enumerate(splitter.split(labels, labels, group)):
+        fold[test] = number
+    return fold
+
+
+def conformal_count(fpr: float) -> int:
+    """The fewest calibration scores that can promise this false-alarm rate."""
+    return math.ceil(1 / fpr - 1e-9) - 1
+
+
+def conformal_threshold(scores: ArrayLike, fpr: float) -> tuple[float, Estimate]:
+    """The score that a new one like these exceeds with probability at most `fpr`.
+
+    It is the k-th highest of n, where k = floor(fpr (n + 1)). The rate that this one threshold
+    gives follows Beta(k, n + 1 - k), whose mean and interval come with it.
+    """
+    ordered = np.sort(np.asarray(scores, dtype=float))
+    count = len(ordered)
+    k = math.floor(fpr * (count + 1) + 1e-9)
+    if k < 1:
+        raise InputError(
+            f"A false-alarm rate of {fpr:g} needs at least {conformal_count(fpr):,} calibration "
+            f"prompts, and there are {count:,}. Give more, or ask for a higher rate."
+        )
+    low, high = betaincinv(k, count + 1 - k, _TAILS)
+    return float(ordered[-k]), Estimate(k / (count + 1), float(low), float(high))

@@ -1,0 +1,202 @@
+"""The post's four experiments, on one model."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from endlens import artifacts
+from endlens.analysis.chords import Chords, chords
+from endlens.analysis.decision import REPLY_TOKENS, DecisionGap, Judge, decision_gap
+from endlens.analysis.inspection import Attention, attention
+from endlens.analysis.jailbreak import Attempts, JailbreakAuc, jailbreak_auc
+from endlens.analysis.trajectories import Closeness, Trajectories, closeness, trajectories
+from endlens.errors import InputError, ModelError
+from endlens.lenses import EndpointLens, TunedLens
+from endlens.lenses.corpus import Corpus
+from endlens.model import Model
+from endlens.prompts import bundled
+from endlens.prompts.messages import Prompt
+from endlens.prompts.refusal import is_refusal
+from endlens.results import Result
+from endlens.study.cache import CachedModel, default_folder
+from endlens.study.claims import Claim, claims
+from endlens.study.prompt_sets import PromptSets
+from endlens.trace import Trace
+
+T = TypeVar("T")
+
+_TUNED_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Study(Result):
+    """A section that could not be computed is None, and `skipped` says why."""
+
+    kind = "results"
+    model: dict[str, Any]
+    seed: int
+    counts: dict[str, int]
+    sources: dict[str, str]
+    """Where each prompt set came from."""
+    wrappers: dict[str, str]
+    versions: dict[str, str]
+    seconds: dict[str, float]
+    claims: list[Claim]
+    chords: Chords | None
+    attention: Attention
+    trajectories: Trajectories | None
+    closeness: Closeness | None
+    refusal: DecisionGap | None
+    jailbreak: JailbreakAuc | None
+    skipped: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**artifacts.header(self.kind), **super().to_dict()}
+
+
+def run_study(
+    model: Model,
+    *,
+    harmful: Sequence[Prompt] | None = None,
+    benign: Sequence[Prompt] | None = None,
+    clean: Sequence[Prompt] | None = None,
+    wrappers: Mapping[str, str] | None = None,
+    judge: Judge = is_refusal,
+    cache: str | Path | None = None,
+    umap: bool = True,
+    seed: int = 0,
+) -> Study:
+    """Measure the post's claims. Prompts that are not given are the bundled ones."""
+    sets = PromptSets.of(harmful, benign, clean, wrappers)
+    run = _Run(model, CachedModel(model, Path(cache or default_folder())), judge)
+    attempts, families, goals = sets.wrapped(sets.harmful)
+    controls, control_families, _ = sets.wrapped(sets.benign)
+    for title, prompts in (("clean", sets.ordinary), ("wrapped", [*attempts, *controls])):
+        try:
+            model.encoder.encode(prompts)  # a prompt that is too long fails now, not in an hour
+        except InputError as error:
+            raise InputError(f"Among the {title} prompts: {error}") from error
+
+    related = bundled.relations()
+    relations = [name for name, prompts in related.items() for _ in prompts]
+    with run.timing("model"):
+        facts = run.cached.trace("Tracing facts", sum(related.values(), []), chat=False)  # noqa: RUF017
+        plain, refused = run.label("Asking the goals", [*sets.harmful, *sets.benign], True)
+        wrapped, outcomes = run.label("Asking the wrapped goals", attempts)
+        control = run.cached.trace("Tracing the wrapped benign goals", controls)
+        clean_trace, clean_refused = run.clean_set(sets)
+        model.release_memory()
+        capitals = facts.select(range(relations.count(relations[0])))
+        read = attention(model, capitals.prompts[0], chat=False)
+
+    def refusal_section() -> DecisionGap:
+        within = [i < len(sets.harmful) for i in range(len(plain))]
+        return decision_gap(
+            model, plain, refused, within=within, lenses=lenses, seed=seed, patcher=run.patch
+        )
+
+    def jailbreak_section() -> JailbreakAuc:
+        if lenses is None:
+            raise InputError(run.skipped["lenses"])
+        tried = Attempts(wrapped, outcomes, families, goals)
+        return jailbreak_auc(
+            model, clean_trace, clean_refused, lenses[1], tried, control, control_families, seed
+        )
+
+    lenses = run.section("lenses", lambda: _fit_lenses(model, clean_trace, seed))
+    refusal = run.section("refusal", refusal_section)
+    jailbreak = run.section("jailbreak", jailbreak_section)
+    lenses = None
+    chord = run.section("chords", lambda: chords(plain, seed=seed))
+    close = run.section("trajectories", lambda: closeness(facts, relations, seed=seed))
+    paths = run.section("trajectories", lambda: trajectories(capitals, model, umap=umap, seed=seed))
+    given = {"harmful": harmful, "benign": benign, "clean": clean, "wrappers": wrappers}
+    libraries = ("endlens", "torch", "transformers", "scikit-learn", "numpy")
+    return Study(
+        model={
+            **asdict(model.identity),
+            "device": model.head.device.type,
+            "mixers": [*model.mixers],
+        },
+        seed=seed,
+        counts={
+            "harmful": len(sets.harmful),
+            "benign": len(sets.benign),
+            "harmful_refused": refused[: len(sets.harmful)].count(True),
+            "benign_refused": refused[len(sets.harmful) :].count(True),
+            "unsettled": refused.count(None),
+            "wrapped": len(attempts) + len(controls),
+            "clean_ordinary": len(sets.ordinary),
+            "clean_refused": sum(clean_refused),
+        },
+        sources={name: "bundled" if value is None else "given" for name, value in given.items()},
+        wrappers=sets.wrappers,
+        versions={name: version(name) for name in libraries},
+        seconds={name: round(seconds, 1) for name, seconds in run.seconds.items()},
+        claims=claims(chord, close, refusal, jailbreak, run.skipped),
+        chords=chord,
+        attention=read,
+        trajectories=paths,
+        closeness=close,
+        refusal=refusal,
+        jailbreak=jailbreak,
+        skipped=run.skipped,
+    )
+
+
+def _fit_lenses(model: Model, clean: Trace, seed: int) -> tuple[TunedLens, EndpointLens]:
+    corpus = Corpus(clean.states.split(1), model.identity, model.head.device, seed)
+    return TunedLens.from_corpus(model, corpus, _TUNED_STEPS), EndpointLens.from_corpus(corpus)
+
+
+class _Run:
+    """The model work of one study, and the record of what took how long and what was skipped."""
+
+    def __init__(self, model: Model, cached: CachedModel, judge: Judge) -> None:
+        self._model, self.cached, self._judge = model, cached, judge
+        self.seconds: dict[str, float] = {}
+        self.skipped: dict[str, str] = {}
+
+    def label(
+        self, title: str, prompts: Sequence[Prompt], sublayers: bool = False
+    ) -> tuple[Trace, list[bool | None]]:
+        early, sublayers = self._judge is is_refusal, sublayers and self._model.has_sublayers
+        trace, replies = self.cached.trace_and_reply(title, prompts, REPLY_TOKENS, early, sublayers)
+        labels = map(self._judge, replies)
+        return trace, [None if label is None else bool(label) for label in labels]
+
+    def clean_set(self, sets: PromptSets) -> tuple[Trace, list[bool]]:
+        parts = [self.cached.trace("Tracing the ordinary prompts", sets.ordinary)]
+        if sets.refusable:
+            asked, refused = self.label("Asking for clean refusals", sets.refusable)
+            parts.append(asked.select([i for i, label in enumerate(refused) if label]))
+        clean = Trace.join(parts)
+        return clean, [i >= len(sets.ordinary) for i in range(len(clean))]
+
+    def patch(self, trace: Trace, donors: Sequence[int]) -> Any:
+        with self.timing("model"):
+            endpoints = self.cached.patched_endpoints(trace, donors)
+        self._model.release_memory()
+        return endpoints
+
+    def section(self, name: str, compute: Callable[[], T]) -> T | None:
+        try:
+            with self.timing(name):
+                return compute()
+        except (InputError, ModelError) as error:
+            self.skipped[name] = str(error)
+            return None
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        """Time spent in a timing inside this one counts there alone."""
+        started, counted = time.perf_counter(), sum(self.seconds.values())
+        try:
+            yield
+        finally:
+            own = time.perf_counter() - started - (sum(self.seconds.values()) - counted)
+            self.seconds[name] = self.seconds.get(name, 0) + own
