@@ -1,11 +1,72 @@
-"""One page for each kind of result."""
+"""One page for each kind of result, with everything that it needs inside it."""
 
-from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, PackageLoader
+from jinja2 import Environment, PackageLoader, StrictUndefined, UndefinedError
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from endlens import figures
+from endlens.errors import ArtifactError, InputError
+from endlens.figures import words
+from endlens.figures.catalogue import refusal_label
+from endlens.figures.chart import Chart, Data
+from endlens.figures.evaluation import false_alarms
+from endlens.text import visible
+
+_KINDS = ("results", "evaluation", "inspection")
 
 
-def page(data: Mapping[str, Any]) -> str:
-    environment = Environment(loader=PackageLoader("endlens.report"), autoescape=True)
-    return environment.get_template("base.html").render(data=data)
+def page(data: Data) -> str:
+    """The HTML of a study, an evaluation or an inspection, by `data["kind"]`."""
+    if (kind := data.get("kind")) not in _KINDS:
+        raise InputError(f"There is no page for {kind!r}. The kinds are {', '.join(_KINDS)}.")
+    charts = {chart.name: chart for chart in figures.charts(kind, data)}
+    template = _environment().get_template(f"{kind}.html")
+    try:
+        return template.render(data=data, charts=charts)
+    except UndefinedError as error:
+        raise ArtifactError(f"The result is incomplete ({error}). Compute it again.") from error
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("endlens.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters["label"] = words.label
+    environment.globals.update(
+        words=words,
+        refusal_label=refusal_label,
+        false_alarms=false_alarms,
+        payload=_payload,
+        static=_static,
+        plotly_js=get_plotlyjs,
+    )
+    return environment
+
+
+def _printable(value: object) -> object:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return "\n".join(map(visible, value.replace("\r\n", "\n").split("\n")))
+    return value
+
+
+def _payload(chart: Chart) -> dict[str, Any]:
+    return {
+        "figure": chart.figure.to_plotly_json(),
+        "csv": chart.csv(),
+        "images": {form: chart.image_options(form) for form in ("svg", "png")},
+    }
+
+
+def _static(name: str) -> str:
+    return (files("endlens.report") / "static" / name).read_text(encoding="utf-8")

@@ -1,0 +1,111 @@
+"""The way to the endpoint, step by step."""
+
+from itertools import pairwise
+
+from endlens.figures import style, words
+from endlens.figures.by_layer import is_hybrid, layer_ticks
+from endlens.figures.chart import Chart, Data, Row
+
+_COLOURS = {"softmax": style.BLUE, "recurrent": style.GREEN, "mlp": style.ORANGE}
+
+
+def charts(data: Data) -> list[Chart]:
+    kinds = [kind for mixer in data["mixers"] for kind in (mixer, "mlp")]
+    steps = [
+        {"layer": index // 2 + 1, "sublayer": kind, "before": before, "after": after}
+        for index, (kind, (before, after)) in enumerate(
+            zip(kinds, pairwise(data["left"]), strict=True)
+        )
+    ]
+    drawn = [_staircase("staircase", "Distance to the answer", "", steps)]
+    if len(steps) > 2:  # the last block's step can dwarf the others
+        title, opening = "Before the last block", "Before the last block, "
+        drawn.append(_staircase("staircase_early", title, opening, steps[:-2]))
+    return [*drawn, _per_unit(data)]
+
+
+def _staircase(name: str, title: str, opening: str, steps: list[Row]) -> Chart:
+    figure, depth = style.canvas("Layer", "Distance left to the endpoint"), steps[-1]["layer"]
+    figure.update_xaxes(tickvals=layer_ticks(depth)[1:], range=[0.3, depth + 0.7])
+
+    def place(step: Row) -> float:
+        return float(step["layer"] + (0.25 if step["sublayer"] == "mlp" else -0.25))
+
+    for kind, colour in _COLOURS.items():
+        if mine := [step for step in steps if step["sublayer"] == kind]:
+            figure.add_bar(
+                x=list(map(place, mine)),
+                base=[step["before"] for step in mine],
+                y=[step["after"] - step["before"] for step in mine],
+                width=0.4,
+                name=words.label(kind),
+                marker={"color": colour, "line": {"color": colour, "width": 1.5}},
+                hovertext=[
+                    f"{words.label(kind)}, layer {step['layer']}<br>"
+                    f"{step['before']:,.2f} → {step['after']:,.2f}"
+                    for step in mine
+                ],
+                hoverinfo="text",
+            )
+    figure.add_scatter(
+        x=[x for step in steps for x in (place(step), place(step) + 0.5, None)][:-3],
+        y=[y for step in steps for y in (step["after"], step["after"], None)][:-3],
+        mode="lines",
+        line={"color": style.RULE, "width": 1},
+        zorder=-1,
+        showlegend=False,
+        hoverinfo="skip",
+    )
+    figure.update_layout(barmode="overlay", hovermode="x")
+    heights = [step[end] for step in steps for end in ("before", "after")]
+    room = (max(heights) - min(heights)) * 0.04
+    figure.update_yaxes(range=[min(heights) - room, max(heights) + room])
+    mixers, mlps = (sum(s["before"] - s["after"] for s in steps[i::2]) for i in (0, 1))
+    caption = (
+        f"{opening}{'of' if opening else 'Of'} a mean distance of {steps[0]['before']:,.1f} from "
+        f"the embedding to the endpoint, the mixers {_effect(mixers)} and the MLPs {_effect(mlps)}."
+    )
+    return Chart(name, title, caption, figure, steps)
+
+
+def _effect(progress: float) -> str:
+    return f"{'close' if progress >= 0 else 'add'} {abs(progress):,.1f}"
+
+
+def _per_unit(data: Data) -> Chart:
+    orderings = data["orderings"]
+    figure = style.canvas("Progress per unit of step length", height=70 + 56 * len(orderings))
+    for side, colour, symbol, shift in (
+        ("mixer", style.BLUE, "square", 0.07),
+        ("mlp", style.ORANGE, "circle", -0.07),
+    ):
+        estimates = [ordering[side] for ordering in orderings.values()]
+        value, low, high = ([each[end] for each in estimates] for end in ("value", "low", "high"))
+        figure.add_scatter(
+            x=value,
+            y=[shift - row for row in range(len(value))],
+            error_x=style.whiskers(value, low, high),
+            name=words.label(side),
+            mode="markers",
+            marker={"color": colour, "symbol": symbol, "size": 10},
+            hovertext=[words.estimate(each, ".3f") for each in estimates],
+            hoverinfo="name+text",
+        )
+    style.name_rows(figure, list(map(words.label, orderings)), above=0.38)
+    figure.update_xaxes(rangemode="tozero")
+    figure.update_yaxes(range=[0.6 - len(orderings), 0.6])
+    rows = [
+        {"averaging": key, "sublayer": side, **estimate}
+        for key, ordering in orderings.items()
+        for side, estimate in ordering.items()
+    ]
+    if is_hybrid(data["mixers"]):
+        by_mixer = data["per_unit_by_mixer"].items()
+        rows += [{"averaging": "pooled", "sublayer": kind, **each} for kind, each in by_mixer]
+    ahead = sum(ordering["difference"]["low"] > 0 for ordering in orderings.values())
+    behind = sum(ordering["difference"]["high"] < 0 for ordering in orderings.values())
+    caption = (
+        f"Of {len(orderings)} ways to average over {words.count(data['prompts'], 'prompt')}, the "
+        f"mixers are clearly ahead in {ahead} and the MLPs in {behind}."
+    )
+    return Chart("progress_per_unit", "Progress per unit of movement", caption, figure, rows)

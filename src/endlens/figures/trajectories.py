@@ -1,0 +1,112 @@
+"""Flights in three dimensions, and how closely related prompts fly."""
+
+from collections.abc import Sequence
+
+from plotly.graph_objects import Figure
+
+from endlens.figures import by_layer, style, words
+from endlens.figures.chart import Chart, Data
+
+
+def charts(data: Data) -> list[Chart]:
+    shares = data["variance_explained"]
+    paths = words.count(len(data["prompts"]), "prompt")
+    axes = [f"PC{index} ({share:.0%})" for index, share in enumerate(shares, 1)]
+    caption = (
+        f"Three principal components explain {sum(shares):.0%} of the variance in the "
+        f"unit-normalised states of {paths}."
+    )
+    drawn = [_projection(data, "pca", axes, caption)]
+    if data["umap"]:
+        caption = f"UMAP is not metric: it shows which states of the {paths} are neighbours, "
+        caption += "and its distances mean nothing."
+        drawn.append(_projection(data, "umap", ["UMAP 1", "UMAP 2", "UMAP 3"], caption))
+    return drawn
+
+
+def closeness_charts(data: Data) -> list[Chart]:
+    figure = by_layer.layer_canvas(data["mixers"], "Distance between unit states", height=300)
+    curves = {side: data[f"{side}_by_layer"] for side in ("within", "between")}
+    names = {"within": "Same relation", "between": "Different relations"}
+    for side, line in style.lines(curves).items():
+        by_layer.add_curve(figure, names[side], curves[side], line)
+    figure.update_layout(yaxis_rangemode="tozero")
+    caption = (
+        f"In the full space, two prompts of one relation lie {words.estimate(data['ratio'])} times "
+        f"as far apart as two of different relations ({data['within']['value']:.2f} against "
+        f"{data['between']['value']:.2f}, over {words.count(len(data['relations']), 'relation')})."
+    )
+    rows = by_layer.curve_rows(curves, data["mixers"])
+    return [Chart("closeness", "How closely related prompts fly", caption, figure, rows)]
+
+
+def _projection(data: Data, method: str, axes: Sequence[str], caption: str) -> Chart:
+    mixers, figure, rows = data["mixers"], _space(axes, len(data["mixers"])), []
+    layers, hybrid = list(range(len(mixers) + 1)), by_layer.is_hybrid(mixers)
+    symbols = [style.MIXER_SYMBOLS[kind] if hybrid else "circle" for kind in mixers[:-1]]
+    for index, (prompt, path) in enumerate(zip(data["prompts"], data[method], strict=True)):
+        tokens = data["top_tokens"][index] if data["top_tokens"] else [None] * len(layers)
+        points = [
+            {"prompt": prompt, "layer": layer, "mixer": by_layer.mixer_of(mixers, layer)}
+            | dict(zip("xyz", point, strict=True), top_token=token)
+            for layer, point, token in zip(layers, path, tokens, strict=True)
+        ]
+        figure.add_scatter3d(
+            **{axis: [point[axis] for point in points] for axis in "xyz"},
+            name=words.literal(prompt, 48),
+            mode="lines+markers",
+            line={"color": layers, "colorscale": style.DEPTH_SCALE, "width": 4},
+            marker={
+                "color": layers,
+                "coloraxis": "coloraxis",
+                "symbol": ["circle", *symbols, "diamond"],
+                "size": [*[7 if hybrid else 5] * len(mixers), 14],
+                "opacity": 1,
+                "line": {"width": 0},
+            },
+            hovertext=list(map(_hover, points)),
+            hoverinfo="text",
+            showlegend=False,
+        )
+        rows += points
+    for kind in dict.fromkeys(mixers if hybrid else ()):
+        key = {"symbol": style.MIXER_SYMBOLS[kind], "color": style.MUTED, "size": 7}
+        figure.add_scatter(x=[None], y=[None], mode="markers", marker=key, name=words.label(kind))
+    return Chart(f"trajectories_{method}", method.upper(), caption, figure, rows)
+
+
+def _hover(point: Data) -> str:
+    lines = [words.clipped(point["prompt"], 40), f"Layer {point['layer']}"]
+    if point["mixer"]:
+        lines[1] += f", {words.label(point['mixer']).lower()}"
+    if point["top_token"] is not None:
+        lines.append(f"Logit lens: {words.quoted(point['top_token'])}")
+    return "<br>".join(map(words.literal, lines))
+
+
+def _space(axes: Sequence[str], depth: int) -> Figure:
+    wall = {
+        "showbackground": True,
+        "backgroundcolor": "#f8f9fb",
+        "gridcolor": "#dfe2e9",
+        "zeroline": False,
+        "showspikes": False,
+        "showticklabels": False,
+    }
+    font = {"size": 12, "color": style.MUTED}
+    scene = {
+        f"{axis}axis": wall | {"title": {"text": title, "font": font}}
+        for axis, title in zip("xyz", axes, strict=True)
+    }
+    camera = {"eye": {"x": 1.45, "y": 1.3, "z": 0.8}, "center": {"x": 0, "y": 0, "z": -0.12}}
+    return style.canvas(height=470).update_layout(
+        scene=scene | {"aspectmode": "cube", "camera": camera},
+        xaxis_visible=False,
+        yaxis_visible=False,
+        margin={"l": 0, "r": 0, "t": 0, "b": 0},
+        coloraxis={
+            "colorscale": style.DEPTH_SCALE,
+            "colorbar": style.colour_bar("Layer (◆ endpoint)")
+            | {"tickvals": by_layer.layer_ticks(depth)},
+        },
+    )
