@@ -1,0 +1,98 @@
+"""endlens serve"""
+
+import logging
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Option
+
+from endlens.cli import options
+from endlens.errors import MissingExtraError
+from endlens.server.settings import LOCAL_QUEUE, UPSTREAM_QUEUE, Settings
+
+_EXTRA = ("fastapi", "httpx", "prometheus_client", "uvicorn")
+
+
+def serve(
+    guard: options.GuardFile,
+    host: Annotated[str, Option(help="Any but loopback needs an API key.")] = Settings.host,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = Settings.port,
+    api_key: Annotated[
+        str | None, Option(envvar="ENDLENS_API_KEY", help="The key that clients must send.")
+    ] = None,
+    upstream: Annotated[
+        str | None, Option(metavar="URL", help="An engine that generates what passes the guard.")
+    ] = None,
+    upstream_key: Annotated[
+        str | None, Option(envvar="ENDLENS_UPSTREAM_KEY", help="The engine's own key.")
+    ] = None,
+    upstream_timeout: Annotated[
+        float, Option(min=0.001, help="Seconds for which the engine may stay silent.")
+    ] = Settings.upstream_timeout,
+    monitor: Annotated[
+        bool, Option("--monitor", help="Record verdicts, and block nothing.")
+    ] = False,
+    log_text: Annotated[
+        bool, Option("--log-text", help="Also log each verdict's span and each error's message.")
+    ] = False,
+    max_body_bytes: Annotated[
+        int, Option(min=1, help="A larger body gets 413.")
+    ] = Settings.max_body_bytes,
+    max_prompt_tokens: Annotated[
+        int, Option(min=1, help="A longer prompt gets 400.")
+    ] = Settings.max_prompt_tokens,
+    max_reply_tokens: Annotated[
+        int, Option(min=1, help="The longest reply, without --upstream.")
+    ] = Settings.max_reply_tokens,
+    max_queue: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Requests in progress before the next gets 429. "
+            f"By default {LOCAL_QUEUE}, or {UPSTREAM_QUEUE} with --upstream.",
+        ),
+    ] = None,
+    max_generating: Annotated[
+        int, Option(min=1, help="Replies that take turns on the model, without --upstream.")
+    ] = Settings.max_generating,
+    drain_seconds: Annotated[
+        int, Option(min=1, help="How long requests in progress may go on after SIGTERM.")
+    ] = Settings.drain_seconds,
+    model: options.MovedModel = None,
+    device: options.Device = None,
+    trust_remote_code: options.RemoteCode = False,
+) -> None:
+    """Serve the guard behind OpenAI's API, by itself or in front of an engine."""
+    settings = Settings(
+        host=host,
+        port=port,
+        api_key=api_key,
+        upstream=upstream,
+        upstream_key=upstream_key,
+        upstream_timeout=upstream_timeout,
+        max_body_bytes=max_body_bytes,
+        max_prompt_tokens=max_prompt_tokens,
+        max_reply_tokens=max_reply_tokens,
+        max_queue=max_queue,
+        max_generating=max_generating,
+        drain_seconds=drain_seconds,
+        log_text=log_text,
+    )
+    if not all(map(find_spec, _EXTRA)):
+        raise MissingExtraError("endlens serve", "serve")
+    from endlens.guard import Guard
+    from endlens.server.run import run
+
+    logging.getLogger("endlens.server").setLevel(logging.INFO)
+    run(
+        lambda on_verdict: Guard.load(
+            guard,
+            model=model,
+            device=device,
+            trust_remote_code=trust_remote_code,
+            screen_only=upstream is not None,
+            monitor=monitor,
+            on_verdict=on_verdict,
+        ),
+        settings,
+    )

@@ -1,0 +1,133 @@
+"""What every request passes: the key, the queue, the body limit, and a watch for its client."""
+
+import asyncio
+import hmac
+import time
+import uuid
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+import anyio
+from fastapi import Request
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from endlens.server.body import read_body
+from endlens.server.failures import ApiError, as_api_error
+from endlens.server.records import Records, request_id
+from endlens.server.settings import Settings
+
+CLIENT_LEFT = 499
+
+
+@dataclass
+class Exchange:
+    """One request and its answer. Routes find it as `request.state.exchange`."""
+
+    id: str
+    body: bytes = b""
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+    """Unwinds however the request ends, which a generator that streams an answer may not."""
+    status: int | None = None
+    error: ApiError | None = None
+    answered: bool = False
+
+    def fail(self, error: Exception) -> ApiError:
+        failure = as_api_error(error)
+        # A copy with no traceback, which would tie this exchange and its body into a cycle.
+        self.error = ApiError(
+            failure.status, failure.code, str(failure), failure.param, failure.headers
+        )
+        return self.error
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, settings: Settings, records: Records) -> None:
+        self._app, self._settings, self._records = app, settings, records
+        self._in_progress = 0
+        records.in_progress.set_function(lambda: self._in_progress)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request, started = Request(scope, receive), time.monotonic()
+        exchange = request.state.exchange = Exchange(uuid.uuid4().hex)
+        request_id.set(exchange.id)
+
+        async def send_noted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                MutableHeaders(scope=message).setdefault("x-request-id", exchange.id)
+            await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                exchange.answered = True
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                body_read = anyio.Event()
+                tasks.start_soon(_cancel_on_leaving, receive, body_read, tasks.cancel_scope)
+                await self._answer(request, exchange, body_read, send_noted)
+                tasks.cancel_scope.cancel()
+        except asyncio.CancelledError:  # the time to drain is up, and uvicorn would answer 500
+            exchange.error = ApiError(503, "shutting_down", "The server is stopping. Try again.")
+            if exchange.status is None:
+                await exchange.error.response()(scope, _receive_nothing, send_noted)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await exchange.cleanup.aclose()
+            status = exchange.status if exchange.answered and exchange.status else CLIENT_LEFT
+            status = exchange.error.status if exchange.error else status  # also within a stream
+            self._records.request(scope["path"], status, time.monotonic() - started, exchange.error)
+
+    async def _answer(
+        self, request: Request, exchange: Exchange, body_read: anyio.Event, send: Send
+    ) -> None:
+        try:
+            if request.scope["path"] != "/health":
+                self._require_key(request)
+            if request.method == "POST":
+                self._admit(exchange)
+                exchange.body = await read_body(request, self._settings.max_body_bytes)
+            body_read.set()
+            await self._app(request.scope, _receive_nothing, send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            failure = exchange.fail(error)
+            if exchange.status is None:
+                await failure.response()(request.scope, _receive_nothing, send)
+
+    def _require_key(self, request: Request) -> None:
+        if not (key := self._settings.api_key):
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(given.strip().encode(), key.encode())
+        if not matches or scheme.lower() != "bearer":
+            message = "Give this server's key, as 'Authorization: Bearer KEY'."
+            raise ApiError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
+
+    def _admit(self, exchange: Exchange) -> None:
+        if self._in_progress >= self._settings.queue_depth:
+            message = f"{self._in_progress} requests are in progress. Try again shortly."
+            raise ApiError(429, "queue_full", message, headers={"retry-after": "1"})
+        self._in_progress += 1
+        exchange.cleanup.callback(self._release)
+
+    def _release(self) -> None:
+        self._in_progress -= 1
+
+
+async def _cancel_on_leaving(
+    receive: Receive, body_read: anyio.Event, work: anyio.CancelScope
+) -> None:
+    await body_read.wait()
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    work.cancel()
+
+
+async def _receive_nothing() -> Message:
+    """The gate has read the body, and is the one to hear of a disconnect."""
+    await anyio.sleep_forever()
+    raise AssertionError

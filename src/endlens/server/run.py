@@ -1,0 +1,64 @@
+"""Listening, and draining on a signal."""
+
+import ipaddress
+import logging
+import signal
+import socket
+from contextvars import Context
+
+import uvicorn
+
+from endlens.errors import InputError, ResourceError
+from endlens.server.app import LoadGuard, create_app
+from endlens.server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_KEEP_ALIVE_SECONDS = 75  # past the 60 for which load balancers keep an idle connection
+
+
+def run(load_guard: LoadGuard, settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT, then finish the requests in progress and return."""
+    with _bound(settings) as listener:  # first, since a model can take minutes to load
+        config = uvicorn.Config(
+            create_app(load_guard, settings),
+            log_config=None,
+            log_level="warning",
+            access_log=False,  # it would hold the sender's path and query
+            server_header=False,
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=settings.drain_seconds,
+        )
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again once it has drained, which would end in a failure code.
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, server.handle_exit)
+        listener.listen(config.backlog)
+        host, port = listener.getsockname()[:2]
+        log.info("Listening on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+        Context().run(server.run, [listener])  # an empty context draws no progress bars
+
+
+def _bound(settings: Settings) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        raise InputError(f"--host {settings.host!r} is not a known address.") from None
+    family, kind, protocol, _, address = min(found, key=lambda item: item[0])  # IPv4 first
+    if not settings.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+        raise InputError(
+            f"Other machines can reach {settings.host}, so it needs an API key. "
+            "Set ENDLENS_API_KEY, or pass --api-key."
+        )
+    listener = socket.socket(family, kind, protocol)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise ResourceError(
+            f"Can't listen on {settings.host}, port {settings.port}: {error.strerror}. "
+            "Choose another --port or --host."
+        ) from None
+    return listener
