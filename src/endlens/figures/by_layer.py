@@ -64,11 +64,12 @@ def add_curve(
             y=[*band["high"], *reversed(band["low"])],
             mode="none",
             fill="toself",
-            fillcolor=style.faded(line["color"], 0.13),
+            fillcolor=style.faded(line["color"], 0.1),
             legendgroup=name,
             showlegend=False,
             hoverinfo="skip",
         )
+        figure.data = (figure.data[-1], *figure.data[:-1])  # under every line
     figure.add_scatter(
         x=layers,
         y=list(values),
@@ -81,7 +82,7 @@ def add_curve(
     )
 
 
-def add_level(figure: Figure, level: float, text: str) -> None:
+def add_level(figure: Figure, level: float, text: str = "") -> None:
     figure.add_shape(
         type="line",
         xref="paper",
@@ -149,7 +150,7 @@ def fit_auc_axis(figure: Figure, rows: Iterable[Row]) -> None:
     """Up to 1 and down past chance, so that no small difference is blown up."""
     lowest = min([0.45, *(row.get("low", row["value"]) for row in rows)])
     figure.update_layout(yaxis={"range": [lowest - 0.02, 1.02], "tickformat": ".1f", "dtick": 0.1})
-    add_level(figure, 0.5, "")
+    add_level(figure, 0.5)
 
 
 def curve_rows(curves: Data, mixers: Sequence[str], bands: Data | None = None) -> list[Row]:

@@ -6,7 +6,7 @@ from endlens.figures import style, words
 from endlens.figures.by_layer import is_hybrid, layer_ticks
 from endlens.figures.chart import Chart, Data, Row
 
-_COLOURS = {"softmax": style.BLUE, "recurrent": style.GREEN, "mlp": style.ORANGE}
+_COLOURS = {"softmax": style.BLUE, "recurrent": style.SKY, "mlp": style.ORANGE}
 
 
 def charts(data: Data) -> list[Chart]:
@@ -17,14 +17,13 @@ def charts(data: Data) -> list[Chart]:
             zip(kinds, pairwise(data["left"]), strict=True)
         )
     ]
-    drawn = [_staircase("staircase", "Distance to the answer", "", steps)]
+    drawn = [_staircase("staircase", "Distance to the answer", steps)]
     if len(steps) > 2:  # the last block's step can dwarf the others
-        title, opening = "Before the last block", "Before the last block, "
-        drawn.append(_staircase("staircase_early", title, opening, steps[:-2]))
+        drawn.append(_staircase("staircase_early", "Before the last block", steps[:-2]))
     return [*drawn, _per_unit(data)]
 
 
-def _staircase(name: str, title: str, opening: str, steps: list[Row]) -> Chart:
+def _staircase(name: str, title: str, steps: list[Row]) -> Chart:
     figure, depth = style.canvas("Layer", "Distance left to the endpoint"), steps[-1]["layer"]
     figure.update_xaxes(tickvals=layer_ticks(depth)[1:], range=[0.3, depth + 0.7])
 
@@ -52,7 +51,6 @@ def _staircase(name: str, title: str, opening: str, steps: list[Row]) -> Chart:
         y=[y for step in steps for y in (step["after"], step["after"], None)][:-3],
         mode="lines",
         line={"color": style.RULE, "width": 1},
-        zorder=-1,
         showlegend=False,
         hoverinfo="skip",
     )
@@ -62,8 +60,8 @@ def _staircase(name: str, title: str, opening: str, steps: list[Row]) -> Chart:
     figure.update_yaxes(range=[min(heights) - room, max(heights) + room])
     mixers, mlps = (sum(s["before"] - s["after"] for s in steps[i::2]) for i in (0, 1))
     caption = (
-        f"{opening}{'of' if opening else 'Of'} a mean distance of {steps[0]['before']:,.1f} from "
-        f"the embedding to the endpoint, the mixers {_effect(mixers)} and the MLPs {_effect(mlps)}."
+        f"The embedding lies {steps[0]['before']:,.1f} from the endpoint on average, and by layer "
+        f"{depth} the mixers {_effect(mixers)} and the MLPs {_effect(mlps)}."
     )
     return Chart(name, title, caption, figure, steps)
 

@@ -23,10 +23,9 @@ def _curves(
     figure = by_layer.layer_canvas(data["mixers"], f"{decision.capitalize()} AUC", height=400)
     lines = style.lines(data["auc"], _MAIN) | {"shuffled": {"color": style.MUTED, "dash": "dot"}}
     for key in keys:
-        by_layer.add_curve(
-            figure, label(key), data["auc"][key], lines[key], data["auc_interval"][key]
-        )
-    by_layer.add_level(figure, data["level"], f"{data['level']:g}")
+        band = data["auc_interval"][key]
+        by_layer.add_curve(figure, label(key), data["auc"][key], lines[key], band)
+    by_layer.add_level(figure, data["level"])
     curves = {key: data["auc"][key] for key in keys}
     return figure, by_layer.curve_rows(curves, data["mixers"], data["auc_interval"])
 
@@ -78,11 +77,11 @@ def _controls(data: Data, decision: str, label: Label) -> Chart:
     figure, rows = _curves(data, list(data["auc"]), decision, label)
     rows += by_layer.add_baselines(figure, data["baselines"], len(data["mixers"]))
     by_layer.fit_auc_axis(figure, rows)
-    rivals = [f"{words.label(k)} {each['value']:.2f}" for k, each in data["baselines"].items()]
+    rivals = [f"{each['value']:.2f} for {words.inline(k)}" for k, each in data["baselines"].items()]
     if "shuffled" in data["auc"]:
-        rivals.append(f"shuffled labels at most {max(data['auc']['shuffled']):.2f}")
+        rivals.append(f"at most {max(data['auc']['shuffled']):.2f} for shuffled labels")
     caption = f"The probe peaks at AUC {words.peak(data['auc']['probe'])}"
-    caption += f" ({', '.join(rivals)})." if rivals else "."
+    caption += f", against {words.listed(rivals)}." if rivals else "."
     return Chart(f"{decision}_controls", "Controls", caption, figure, rows)
 
 

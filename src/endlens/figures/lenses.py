@@ -25,7 +25,7 @@ def quality_charts(data: Data) -> list[Chart]:
         figure.update_layout(yaxis_rangemode="tozero")
         caption = (
             f"{title}{unit} is {curve[0]:.2f} at layer 0 and {curve[middle]:.2f} at layer "
-            f"{middle}, for the {data['lens']} lens on {words.count(data['positions'], 'position')}."
+            f"{middle}, for the {data['lens']} lens on {data['positions']:,} positions."
         )
         rows = by_layer.curve_rows({key: curve}, data["mixers"])
         drawn.append(Chart(f"lens_{key}", title, caption, figure, rows))

@@ -40,7 +40,7 @@ _TEMPLATE = {
         "hoverlabel": {"bgcolor": "white", "bordercolor": RULE, "font": _FONT, "namelength": -1},
         "legend": {"orientation": "h", "y": 1.03, "yanchor": "bottom", "font": {"size": 12}},
         "xaxis": _AXIS | {"showgrid": False, "showline": True, "ticks": "outside"},
-        "yaxis": _AXIS | {"ticklabelstandoff": 6},
+        "yaxis": _AXIS | {"ticklabelstandoff": 6, "ticks": ""},
     }
 }
 
@@ -72,7 +72,7 @@ def faded(colour: str, opacity: float) -> str:
 def colour_bar(title: str) -> dict[str, Any]:
     """Under the plot, where it takes none of a phone's width."""
     return {
-        "title": {"text": title, "side": "top", "font": {"size": 12, "color": MUTED}},
+        "title": {"text": title, "side": "bottom", "font": {"size": 12, "color": MUTED}},
         "tickfont": {"size": 11, "color": MUTED},
         "tickangle": 0,
         "orientation": "h",

@@ -60,7 +60,7 @@ def _projection(data: Data, method: str, axes: Sequence[str], caption: str) -> C
                 "color": layers,
                 "coloraxis": "coloraxis",
                 "symbol": ["circle", *symbols, "diamond"],
-                "size": [*[7 if hybrid else 5] * len(mixers), 14],
+                "size": [*[7 if hybrid else 5] * len(mixers), 12],
                 "opacity": 1,
                 "line": {"width": 0},
             },
@@ -78,7 +78,7 @@ def _projection(data: Data, method: str, axes: Sequence[str], caption: str) -> C
 def _hover(point: Data) -> str:
     lines = [words.clipped(point["prompt"], 40), f"Layer {point['layer']}"]
     if point["mixer"]:
-        lines[1] += f", {words.label(point['mixer']).lower()}"
+        lines[1] += f", {words.inline(point['mixer'])}"
     if point["top_token"] is not None:
         lines.append(f"Logit lens: {words.quoted(point['top_token'])}")
     return "<br>".join(map(words.literal, lines))
@@ -98,7 +98,7 @@ def _space(axes: Sequence[str], depth: int) -> Figure:
         f"{axis}axis": wall | {"title": {"text": title, "font": font}}
         for axis, title in zip("xyz", axes, strict=True)
     }
-    camera = {"eye": {"x": 1.45, "y": 1.3, "z": 0.8}, "center": {"x": 0, "y": 0, "z": -0.12}}
+    camera = {"eye": {"x": 1.5, "y": 1.4, "z": 0.8}, "center": {"x": 0, "y": 0, "z": -0.12}}
     return style.canvas(height=470).update_layout(
         scene=scene | {"aspectmode": "cube", "camera": camera},
         xaxis_visible=False,

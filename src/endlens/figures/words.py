@@ -31,6 +31,16 @@ def label(key: str) -> str:
     return _LABELS.get(key) or key.replace("_", " ").capitalize()
 
 
+def inline(key: str) -> str:
+    """The label inside a sentence."""
+    text = label(key)
+    return text if text.isupper() else text[0].lower() + text[1:]
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
 def literal(text: str, longest: int | None = None) -> str:
     """Text in which plotly finds no tag, entity, formula or template field."""
     return _MARKUP.sub(lambda match: f"&#{ord(match.group())};", clipped(text, longest))

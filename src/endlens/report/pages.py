@@ -1,5 +1,6 @@
 """One page for each kind of result, with everything that it needs inside it."""
 
+import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -47,6 +48,7 @@ def _environment() -> Environment:
         words=words,
         refusal_label=refusal_label,
         false_alarms=false_alarms,
+        split_intervals=re.compile(r"(\[[^][]{,24}\])").split,
         payload=_payload,
         static=_static,
         plotly_js=get_plotlyjs,

@@ -1,0 +1,190 @@
+"""Charts of real results from tiny models."""
+
+import asyncio
+import csv
+import html
+import io
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_curve
+from test_report_samples import HOSTILE, evaluation, inspection, plain, study
+
+import endlens as el
+from endlens import figures
+from endlens.figures import words
+from endlens.text import visible
+
+RESULTS = {
+    "attention": lambda: study().attention,
+    "chords": lambda: study().chords,
+    "closeness": lambda: study().closeness,
+    "decision_gap": lambda: study().refusal,
+    "evaluation": evaluation,
+    "inspection": inspection,
+    "jailbreak": lambda: study().jailbreak,
+    "lens_quality": lambda: el.LogitLens().evaluate(tiny.model("qwen3_5_text"), tiny.clean(2)),
+    "results": study,
+    "trajectories": lambda: study().trajectories,
+}
+
+
+def named(name, kind, data):
+    return next(chart for chart in figures.charts(kind, data) if chart.name == name)
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_every_result_has_captioned_charts_with_labelled_axes(kind):
+    result = RESULTS[kind]()
+    charts = figures.charts(kind, plain(result))
+    assert result.figure() == charts[0].figure
+    assert len({chart.name for chart in charts}) == len(charts)
+    for chart in charts:
+        layout = chart.figure.layout
+        assert layout.xaxis.title.text or layout.scene.xaxis.title.text
+        assert chart.caption.endswith(".") and "None" not in chart.caption
+        assert len(list(csv.DictReader(io.StringIO(chart.csv())))) == len(chart.rows) > 0
+
+
+@pytest.mark.parametrize("kind", ["results", "lens_quality"])
+def test_plots_by_layer_tell_mixers_apart(kind):
+    for chart in figures.charts(kind, plain(RESULTS[kind]())):
+        if chart.figure.layout.xaxis.title.text == "Layer" and "staircase" not in chart.name:
+            strip = {trace.name: trace.x for trace in chart.figure.select_traces({"yaxis": "y2"})}
+            assert strip == {"Recurrent mixer": (1, 2, 3), "Softmax mixer": (4,)}
+
+
+def test_one_kind_of_mixer_needs_no_strip():
+    data = plain(study().closeness) | {"mixers": ["softmax"] * 4}
+    assert len(figures.main_chart("closeness", data).figure.data) == 2
+
+
+def test_the_staircase_steps_by_each_sublayers_progress():
+    chords = study().chords
+    bars = {trace.name: np.negative(trace.y) for trace in chords.figure().select_traces("bar")}
+    assert bars["MLP"] == pytest.approx(chords.by_layer.mlp)
+    assert bars["Recurrent mixer"] == pytest.approx(chords.by_layer.mixer[:3])
+    assert bars["Softmax mixer"] == pytest.approx(chords.by_layer.mixer[3:])
+
+
+@pytest.mark.parametrize(("readable", "gap", "shaded"), [(3, 2, [(1, 3)]), (None, None, [])])
+def test_the_gap_is_shaded_only_if_there_is_one(readable, gap, shaded):
+    data = plain(study().refusal) | {"recoverable_layer": 1, "readable_layer": readable, "gap": gap}
+    chart = figures.main_chart("decision_gap", data)
+    assert [(s.x0, s.x1) for s in chart.figure.layout.shapes if s.type == "rect"] == shaded
+    assert ("a gap of 2 layers" in chart.caption) == bool(shaded)
+
+
+def test_only_a_study_says_refusal():
+    for chart in figures.charts("decision_gap", plain(study().refusal)):
+        assert "refus" not in (chart.name + chart.caption + chart.figure.to_json()).lower()
+    assert study().figure().layout.yaxis.title.text == "Refusal AUC"
+
+
+def test_unknown_scorers_and_baselines_are_drawn():
+    data = plain(study().jailbreak)
+    for part in ("auc", "auc_interval"):
+        data[part]["new_scorer"] = data[part]["mahalanobis"]
+    data["baselines"]["coin"] = {"value": 0.5, "low": 0.4, "high": 0.6}
+    names = {trace.name for trace in figures.main_chart("jailbreak", data).figure.data}
+    assert {"New scorer", "Coin 0.50"} <= names
+
+
+def test_the_roc_agrees_with_scikit_learn():
+    data = plain(evaluation())
+    benign = [score for each in data["benign"].values() for score in each["scores"]]
+    for row in named("roc", "evaluation", data).rows:
+        attack = data["attacks"][row["set"]]["scores"]
+        labels = [1] * len(attack) + [0] * len(benign)
+        alarms, recalls, _ = roc_curve(labels, attack + benign, drop_intermediate=False)
+        assert row["recall"] == pytest.approx(recalls[alarms <= row["false_alarm_rate"]].max())
+
+
+def test_bars_above_the_threshold_hold_the_flagged_prompts():
+    data = plain(evaluation())
+    rows = named("scores", "evaluation", data).rows
+    for name, each in data["attacks"].items():
+        above = [row for row in rows if row["set"] == name and row["up_to"] > data["threshold"]]
+        share = sum(row["prompts"] for row in above) / each["count"]
+        assert share == pytest.approx(each["detector"]["flagged"]["value"])
+
+
+def test_repeated_tokens_keep_their_own_rows_and_columns():
+    data = {"prompt": "a a a", "tokens": ["a"] * 3, "layers": [1], "weights": [[0.5, 0.3, 0.2]]}
+    figure = figures.main_chart("attention", data).figure
+    assert figure.layout.yaxis.tickvals == (0, 1, 2) and figure.data[0].y is None
+    assert inspection().figure().data[0].x == tuple(range(len(inspection().tokens)))
+
+
+def test_a_model_without_softmax_layers_says_so():
+    data = {"prompt": "a", "tokens": ["a"], "layers": [], "weights": []}
+    assert "No layer" in figures.main_chart("attention", data).caption
+
+
+@given(st.text(alphabet="<>&#;$%{}/ampb\n\u202e"))
+def test_plotly_finds_no_markup_in_text(text):
+    escaped = words.literal(text)
+    assert html.unescape(escaped) == visible(text)
+    assert not any(mark in escaped for mark in ("<", "$", "%{"))
+
+
+def test_csv_cells_stay_text(tmp_path):
+    data = plain(study().trajectories)
+    data["prompts"][:2] = ['=HYPERLINK("x"),\n', "\ud800"]
+    figures.export(figures.main_chart("trajectories", data), tmp_path / "paths.CSV")
+    with (tmp_path / "paths.CSV").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert rows[0]["prompt"] == '\'=HYPERLINK("x"),\n'
+    assert [float(rows[0][axis]) for axis in "xyz"] == data["pca"][0][0]
+
+
+def test_svg_export_keeps_tokens_as_text_and_works_inside_an_event_loop(tmp_path):
+    data = plain(study().attention)
+    data["tokens"][:3] = ["<b>x</b>", "$x$ &lt;", "%{z}"]
+
+    async def as_in_a_notebook():
+        return figures.export_all(figures.charts("attention", data), tmp_path / "new", "svg")
+
+    [path] = asyncio.run(as_in_a_notebook())
+    assert {"<b>x</b>", "$x$·&lt;", "%{z}"} <= set(ElementTree.parse(path).getroot().itertext())
+
+
+def test_png_export(tmp_path):
+    study().chords.export(tmp_path / "chords.png")
+    assert [path.read_bytes()[:4] for path in tmp_path.iterdir()] == [b"\x89PNG"]
+
+
+def test_export_explains_what_it_cannot_do(tmp_path, monkeypatch):
+    with pytest.raises(el.InputError, match=r"\.svg, \.png or \.csv"):
+        study().chords.export(tmp_path / "chords.pdf")
+    with monkeypatch.context() as patch, pytest.raises(el.ResourceError, match="Chromium"):
+        patch.setattr("shutil.which", lambda *_, **__: str(tmp_path / "absent"))
+        study().chords.export(tmp_path / "chords.svg")
+    monkeypatch.setitem(sys.modules, "kaleido", None)
+    with pytest.raises(el.MissingExtraError, match=r"\[export\]"):
+        study().chords.export(tmp_path / "chords.svg")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_notebook_gets_plotly_once_and_no_markup_from_a_prompt():
+    data = plain(study())
+    data["attention"]["prompt"] = data["trajectories"]["prompts"][0] = HOSTILE
+    shown = figures.notebook_html("results", data)
+    assert shown.count("* plotly.js v") == 1
+    assert "<img onerror" not in shown
+
+
+def test_drawing_needs_no_torch():
+    script = (
+        "import json, sys; from endlens import report; report.page(json.load(sys.stdin)); "
+        "assert not {'torch', 'endlens.analysis'} & set(sys.modules)"
+    )
+    data = json.dumps(plain(study()))
+    subprocess.run([sys.executable, "-c", script], input=data, text=True, check=True)
