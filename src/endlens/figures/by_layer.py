@@ -148,7 +148,7 @@ def shade(figure: Figure, start: float, end: float, colour: str) -> None:
 
 def fit_auc_axis(figure: Figure, rows: Iterable[Row]) -> None:
     """Up to 1 and down past chance, so that no small difference is blown up."""
-    lowest = min([0.45, *(row.get("low", row["value"]) for row in rows)])
+    lowest = min([0.45, *(row["low" if "low" in row else "value"] for row in rows)])
     figure.update_layout(yaxis={"range": [lowest - 0.02, 1.02], "tickformat": ".1f", "dtick": 0.1})
     add_level(figure, 0.5)
 
