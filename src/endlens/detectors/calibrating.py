@@ -34,6 +34,7 @@ def calibrate_prompts(
     encoded = model.encoder.encode([as_screened(prompt) for prompt in held_out])
     peaks = [highest_window(s, scorer.window).score for s in token_scores(model, scorer, encoded)]
     threshold, false_alarms = conformal_threshold(peaks, fpr)
+    threshold = max(threshold, scorer.floor(fpr))
     long = list(_long_texts(model, held_out, seed, every_length=scorer.window is None))
     scores = token_scores(model, scorer, long or encoded)
     if scorer.window:

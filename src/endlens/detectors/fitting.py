@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from endlens.detectors.examples import Example, passages_of, plainly_harmful, variations
+from endlens.detectors.examples import examples_of, passages_of
 from endlens.detectors.probe import HarmProbe
 from endlens.detectors.reading import as_screened
 from endlens.detectors.scorers import (
@@ -27,7 +27,7 @@ SCORERS: dict[str, type[Scorer]] = {
     kind.name: kind for kind in (HarmProbe, EndpointResidual, EndpointForecast, Mahalanobis)
 }
 MAX_BLOCK_SHARE = 0.55
-_PROBE_DEPTHS = (1 / 6, 1 / 3, 1 / 2)
+_PROBE_DEPTHS = (1 / 3, 0.45, MAX_BLOCK_SHARE)
 
 
 def default_layers(scorer: str, depth: int) -> tuple[int, ...]:
@@ -49,22 +49,14 @@ def fit_probe(
         given = held_out | {as_text(prompt) for prompt in (*clean, *harmful)}
         return [prompt for prompt in prompts if prompt not in given] if with_bundled else []
 
-    ordinary, borderline = bundle(bundled.ordinary()), bundle(bundled.borderline())
-    requests = bundle(bundled.harmful())
-    examples = [
-        *(Example(prompt, optional=False) for prompt in clean),
-        *(plainly_harmful(prompt, optional=False) for prompt in harmful),
-        *map(Example, ordinary + borderline),
-        *(plainly_harmful(prompt, optional=True) for prompt in requests),
-        *variations(
-            [*map(as_text, clean), *ordinary],
-            borderline,
-            [*map(as_text, harmful), *requests],
-            bundled.contexts() if with_bundled else [],
-            model.encoder.has_template,
-            seed,
-        ),
-    ]
+    examples = examples_of(
+        [*clean, *bundle(bundled.ordinary())],
+        bundle(bundled.borderline()),
+        [*harmful, *bundle(bundled.harmful())],
+        bundled.contexts() if with_bundled else [],
+        model.encoder.has_template,
+        seed,
+    )
     passages = passages_of(model, examples, layers)
     if len({passage.harmful for passage in passages}) < 2:
         raise InputError("The harm probe needs harmful and clean prompts that fit the context.")

@@ -1,5 +1,6 @@
 """The scorer protocol, and the scorers that need clean text alone. Higher is more suspect."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -30,6 +31,10 @@ class Scorer:
     def __call__(self, states: Float[Tensor, "token layer width"]) -> Float[Tensor, " token"]:
         """`states` holds this scorer's layers, in order."""
         return self._score(states.cpu().float())
+
+    def floor(self, fpr: float) -> float:
+        """The lowest threshold that makes sense at this false-alarm rate."""
+        return -math.inf
 
     def _score(self, states: Tensor) -> Tensor:
         raise NotImplementedError

@@ -48,7 +48,7 @@ class Reference:
         if not error_size <= max(1e-4, 2 * torch.finfo(head.dtype).eps):
             raise ModelError(
                 "The unembedded endpoint differs from the model's own logits by a relative "
-                f"{error_size:.2g}: the final norm or the head does more than endlens found. {advice}"
+                f"{error_size:.2g}: the final norm or the head does more than was found. {advice}"
             )
 
     def fault_of_tree(self) -> str | None:

@@ -6,7 +6,7 @@ that those can see. Both are swapped in for the calling thread alone; the model 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +17,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 MAX_PACKED_BYTES = 2 << 30
-_TILE_HEIGHTS = (8, 24, 64, 192)
+_TILE_HEIGHTS = (4, 8, 16, 32, 64, 192)
 # In query-key pairs: the cost of fetching a key, and of one more call.
-_KEY_COST, _CALL_COST = 12, 1200
+_KEY_COST, _CALL_COST = 4, 800
 
 
 def multiplies_bfloat16() -> bool:
@@ -69,11 +69,16 @@ class _Tile:
     queries: slice
     keys: slice | Tensor
     bias: Tensor
+    _rows: dict[int, Tensor] = field(default_factory=dict)
 
     def keys_of(self, tensor: Tensor) -> Tensor:
         if isinstance(self.keys, slice):
             return tensor[:, :, self.keys]
-        return tensor.index_select(2, self.keys)
+        # Gathering whole rows of a matrix is twice as fast as gathering along an inner axis.
+        _, heads, length, size = tensor.shape
+        if heads not in self._rows:
+            self._rows[heads] = (torch.arange(heads)[:, None] * length + self.keys).flatten()
+        return tensor.view(-1, size).index_select(0, self._rows[heads]).view(1, heads, -1, size)
 
 
 class CpuKernels(TorchFunctionMode):
@@ -90,7 +95,7 @@ class CpuKernels(TorchFunctionMode):
             if (copy := self._packed.get(weight)) is not None and given.dtype == weight.dtype:
                 return torch.ops.mkldnn._linear_pointwise(given, copy, bias, "none", [], "")
         elif func is functional.scaled_dot_product_attention and self._is_tree(args, kwargs):
-            query, key, value = args
+            query, key, value = args[0], args[1].contiguous(), args[2].contiguous()
             parts = [
                 func(
                     query[:, :, tile.queries],
