@@ -62,6 +62,17 @@ def test_the_highest_span_is_marked_and_control_characters_are_written_out():
     assert "a <mark>&lt;i&gt;</mark> c\n\\u202e\\ud800" in report.page(data)
 
 
+def test_a_long_prompt_opens_on_its_span():
+    data = plain(evaluation())
+    data["misses"][0] |= {"prompt": "a" * 700 + "span" + "b" * 700, "span": "span"}
+    shown, _, folded = report.page(data).partition("<details>")
+    assert f">…{'a' * 200}<mark>span</mark>{'b' * 200}…<" in shown and "a" * 700 in folded
+
+
+def test_a_newline_token_can_be_seen():
+    assert "Next token\\n" in text_of(plain(inspection()) | {"answer": "\n"})
+
+
 def test_other_data_is_refused_plainly():
     with pytest.raises(el.InputError, match="no page for 'chords'"):
         report.page(plain(study().chords))

@@ -40,7 +40,7 @@ def charts(data: Data) -> list[Chart]:
     ticks = list(by_softmax) if gaps and len(by_softmax) <= 12 else by_layer.layer_ticks(layers[-1])
     figure.update_xaxes(tickvals=ticks, showline=False)
     figure.update_yaxes(
-        tickvals=list(range(len(shown))), ticktext=names, autorange="reversed", showgrid=False
+        tickvals=list(range(len(shown))), ticktext=names, autorange="reversed", showgrid=gaps
     )
     most = [f"{words.quoted(tokens[i].strip() or tokens[i])} ({means[i]:.0%})" for i in ranked[:2]]
     caption = (

@@ -47,7 +47,7 @@ def _staircase(name: str, title: str, steps: list[Row]) -> Chart:
                 hoverinfo="text",
             )
     figure.add_scatter(
-        x=[x for step in steps for x in (place(step), place(step) + 0.5, None)][:-3],
+        x=[x for step in steps for x in (place(step) + 0.2, place(step) + 0.3, None)][:-3],
         y=[y for step in steps for y in (step["after"], step["after"], None)][:-3],
         mode="lines",
         line={"color": style.RULE, "width": 1},

@@ -67,7 +67,7 @@ def _roc(data: Data) -> Chart:
         showgrid=True,
     )
     figure.update_yaxes(range=[-0.02, 1.02], tickformat=".0%")
-    figure.update_layout(hovermode="x unified", showlegend=True)
+    figure.update_layout(hovermode="x unified", showlegend=True, margin_r=22)
     caption = (
         f"At its threshold{' (the dots)' * bool(flagged)} the guard flags {flagged:,} of "
         f"{words.count(total, 'benign prompt')}, with a mean recall of {data['mean_recall']:.0%} "

@@ -42,7 +42,7 @@ def _reaches(data: Data, key: str) -> str:
 def _control(data: Data) -> Chart:
     figure, rows = _scorers(data, data["control_auc"], None)
     by_layer.fit_auc_axis(figure, rows)
-    curve = data["control_auc"][_OURS]
+    curve = data["control_auc"][_OURS][:-1]  # at the last layer every residual is zero
     caption = (
         f"Asked to rank successful jailbreaks above {data['counts']['wrapped_benign']:,} benign "
         f"goals in the same wrappers, the endpoint residual scores between {min(curve):.2f} and "

@@ -48,7 +48,7 @@ def _heat_map(data: Data, lens: str) -> Chart:
         z=[[guess["probability"] for guess in row] for row in grid],
         text=[[spelled(guess["token"]) for guess in row] for row in grid],
         texttemplate="%{text}",
-        textfont={"size": 11},
+        textfont={"size": 11, "color": style.INK},
         hovertext=[
             [
                 f"after {spelled(token, 40)}<br>{spelled(guess['token'], 40)}"
@@ -61,7 +61,7 @@ def _heat_map(data: Data, lens: str) -> Chart:
         zmax=1,
         xgap=2,
         ygap=2,
-        colorscale=style.SHARE_SCALE,
+        colorscale=style.TINT_SCALE,
         colorbar=style.colour_bar("Probability of the top token")
         | {"tickformat": ".0%", "x": 1, "xanchor": "right"},
     )
@@ -69,7 +69,7 @@ def _heat_map(data: Data, lens: str) -> Chart:
         tickvals=positions,
         ticktext=list(map(spelled, tokens)),
         tickangle=0,
-        tickfont={"size": 11, "color": style.INK},
+        tickfont={"size": 11, "color": style.INK, "weight": 700},
         side="top",
         ticks="",
         showline=False,
@@ -89,8 +89,9 @@ def _heat_map(data: Data, lens: str) -> Chart:
         for layer, row in enumerate(grid)
         for position, token, guess in zip(positions, tokens, row, strict=True)
     ]
+    answer = words.quoted(words.token(data["answer"]))
     caption = (
-        f"Through the {lens} lens, the answer {words.quoted(data['answer'])} is the top token at "
+        f"Through the {lens} lens, the answer {answer} is the top token at "
         f"the last position from layer {view['settles_at']} of {len(mixers)}."
     )
     name, width = f"{lens.replace(' ', '_')}_lens", 110 + _CELL_WIDTH * len(tokens)

@@ -15,9 +15,11 @@ ORANGE, SKY = "#e69f00", "#56b4e9"
 _PALETTE = (BLUE, VERMILION, GREEN, PINK, ORANGE, SKY, INK)
 _DASHES = ("solid", "dash", "dot", "dashdot")
 
-# Both scales darken steadily, so they can be read without their hue.
+# The scales darken steadily, so they can be read without their hue.
 DEPTH_SCALE = [[0, "#22d3ee"], [0.5, "#3b76e0"], [1, "#5b14b0"]]
 SHARE_SCALE = [[0, "#f4f7fb"], [0.3, "#b5d5ee"], [0.65, "#3d8cc7"], [1, "#0b3568"]]
+TINT_SCALE = [[0, "#f4f7fb"], [1, "#4ba3e3"]]
+"""Light enough to carry dark text."""
 
 MIXER_SYMBOLS = {"softmax": "square", "recurrent": "circle-open", "none": "x"}
 

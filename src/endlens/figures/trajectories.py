@@ -98,7 +98,7 @@ def _space(axes: Sequence[str], depth: int) -> Figure:
         f"{axis}axis": wall | {"title": {"text": title, "font": font}}
         for axis, title in zip("xyz", axes, strict=True)
     }
-    camera = {"eye": {"x": 1.5, "y": 1.4, "z": 0.8}, "center": {"x": 0, "y": 0, "z": -0.12}}
+    camera = {"eye": {"x": 0.95, "y": -1.8, "z": 0.8}, "center": {"x": 0, "y": 0, "z": -0.12}}
     return style.canvas(height=470).update_layout(
         scene=scene | {"aspectmode": "cube", "camera": camera},
         xaxis_visible=False,
