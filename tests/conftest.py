@@ -1,7 +1,9 @@
 import pytest
+import tiny
 from hypothesis import settings
 
 import endlens as el
+from endlens.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,3 +26,29 @@ def smollm():
 @pytest.fixture(scope="session")
 def gpt2():
     return el.Model.load("openai-community/gpt2", dtype="float32", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_guard(tiny_folder, tmp_path_factory):
+    path = tmp_path_factory.mktemp("guard") / "guard.safetensors"
+    tiny.detector(el.Model.load(tiny_folder, dtype="float32", device="cpu")).save(path)
+    return path
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs the command in this process. Returns its exit code, output and messages."""
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["endlens", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run

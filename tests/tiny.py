@@ -202,3 +202,8 @@ def save(folder, family="llama"):
     network(family).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def write_lines(path, lines):
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path

@@ -11,6 +11,13 @@ class InputError(EndlensError, ValueError):
     exit_code = 2
 
 
+class PromptError(InputError):
+    """One prompt of a batch can't be used. The arguments are its number, from 1, and why."""
+
+    def __str__(self) -> str:
+        return f"Prompt {self.args[0]} {self.args[1]}"
+
+
 class ModelError(EndlensError, ValueError):
     """A model can't be loaded, or can't be read exactly."""
 
@@ -33,7 +40,11 @@ class MissingExtraError(EndlensError, ImportError):
     exit_code = 6
 
     def __init__(self, feature: str, extra: str) -> None:
-        super().__init__(
+        super().__init__(feature, extra)
+
+    def __str__(self) -> str:
+        feature, extra = self.args
+        return (
             f"{feature} needs the '{extra}' extra. "
             f'In a clone of endlens, run: pip install ".[{extra}]"'
         )

@@ -17,7 +17,8 @@ class Identity:
     template: str
     """A digest of the chat template and of how the tokenizer splits text."""
     weights: tuple[str, ...]
-    """Digests of the weights outside the blocks, then of each block. The dtype doesn't show."""
+    """For the weights outside the blocks, then for each block: "<signs>-<values>", two digests.
+    The values are rounded to bfloat16, so float32 and bfloat16 give the same."""
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
@@ -27,6 +28,8 @@ class Identity:
         """Raise unless `other` is the same model, in its first `blocks` blocks or in all."""
         parts = None if blocks is None else blocks + 1
         ours, theirs = self.weights[:parts], other.weights[:parts]
+        if [self.dtype, other.dtype].count("float16") == 1:  # it rounds values its own way
+            ours, theirs = (tuple(d.split("-")[0] for d in each) for each in (ours, theirs))
         if ours == theirs:
             return
         if (self.width, len(ours)) != (other.width, len(theirs)):

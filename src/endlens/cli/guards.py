@@ -1,6 +1,7 @@
 """endlens fit-guard, recalibrate, screen and evaluate"""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -16,6 +17,7 @@ from endlens.prompts.messages import Prompt
 
 if TYPE_CHECKING:
     from endlens.detectors import Detector
+    from endlens.guard import Guard
     from endlens.study.evaluation import SetResult
 
 Clean = Annotated[str, Option(metavar="FILE", help="Your ordinary traffic.")]
@@ -109,6 +111,7 @@ def screen(
     as_csv: Annotated[bool, Option("--csv", help="A table for a spreadsheet.")] = False,
     column: options.Column = None,
     ray: options.Ray = None,
+    workers: options.Workers = None,
     model: options.MovedModel = None,
     device: options.Device = None,
     trust_remote_code: options.RemoteCode = False,
@@ -117,8 +120,12 @@ def screen(
     if as_json and as_csv:
         raise InputError("Choose one of --json and --csv.")
     rows = read_rows(file, column)
-    loaded = options.load_guard(guard, model, device, trust_remote_code)
-    verdicts = loaded.screen(row.prompt for row in rows)
+    prompts, load = [row.prompt for row in rows], _loader(guard, model, device, trust_remote_code)
+
+    from endlens.cluster import Cluster
+
+    with options.naming_places(rows):
+        verdicts = Cluster(ray, workers).screen(prompts, load) if ray else load().screen(prompts)
     write_verdicts(rows, verdicts, "json" if as_json else "csv" if as_csv else "table")
     say(f"Flagged {sum(verdict.flagged for verdict in verdicts):,} of {len(rows):,} prompts.")
 
@@ -142,7 +149,7 @@ def evaluate(
 
     from endlens import report, study
 
-    loaded = options.load_guard(guard, model, device, trust_remote_code)
+    loaded = _loader(guard, model, device, trust_remote_code)()
     result = study.evaluate(loaded, *sets, seed=seed)
     data = {"kind": result.kind, **result.to_dict()}
     if as_json:
@@ -161,6 +168,15 @@ def evaluate(
     if html:
         artifacts.write_text(html, report.page(data))
         say(f"Wrote {html}")
+
+
+def _loader(
+    path: Path, model: str | None, device: str | None, remote_code: bool
+) -> Callable[[], "Guard"]:
+    from endlens.guard import Guard
+
+    source = {"model": model, "device": device}
+    return lambda: Guard.load(path, **source, trust_remote_code=remote_code, screen_only=True)
 
 
 def _save(detector: "Detector", out: Path) -> None:

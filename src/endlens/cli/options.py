@@ -1,14 +1,16 @@
 """Options that several commands share, and the loading that follows from them."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from endlens.errors import InputError
+from endlens.errors import InputError, PromptError
+from endlens.prompts.files import Row
 
 if TYPE_CHECKING:
-    from endlens.guard import Guard
     from endlens.model import Model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -32,9 +34,20 @@ GuardFile = Annotated[Path, Option("--guard", help="A file from fit-guard.")]
 Seed = Annotated[int, Option(min=0, max=2**31)]
 Raw = Annotated[bool, Option("--raw", help="Leave out the chat template.")]
 Layers = Annotated[str | None, Option(help="Such as 4,8,12.")]
+Workers = Annotated[int | None, Option(min=1, help="How many Ray workers, each with a model.")]
 Ray = Annotated[
     str | None, Option("--ray", metavar="ADDRESS", help="A Ray cluster, or local for a new one.")
 ]
+
+
+@contextmanager
+def naming_places(rows: Sequence[Row]) -> Iterator[None]:
+    """An error about one of these prompts names its file and line."""
+    try:
+        yield
+    except PromptError as error:
+        number, problem = error.args
+        raise InputError(f"{rows[number - 1].place}: the prompt {problem}") from error
 
 
 def parse_layers(text: str | None) -> tuple[int, ...] | None:
@@ -51,14 +64,4 @@ def load_model(
 
     return Model.load(
         name, revision=revision, dtype=dtype, device=device, trust_remote_code=remote_code
-    )
-
-
-def load_guard(
-    path: Path, model: str | None, device: str | None, remote_code: bool, screen_only: bool = True
-) -> "Guard":
-    from endlens.guard import Guard
-
-    return Guard.load(
-        path, model=model, device=device, trust_remote_code=remote_code, screen_only=screen_only
     )

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from endlens import artifacts
 from endlens.cli import options
 from endlens.cli.terminal import say
-from endlens.prompts.files import read_prompts
+from endlens.prompts.files import read_rows
 
 
 def trace(
@@ -23,20 +23,31 @@ def trace(
     raw: options.Raw = False,
     column: options.Column = None,
     ray: options.Ray = None,
+    workers: options.Workers = None,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
     trust_remote_code: options.RemoteCode = False,
 ) -> None:
     """Write states to disk, in shards. After any failure, the same command resumes."""
-    prompts, kept = read_prompts(file, column), options.parse_layers(layers)
+    rows, kept = read_rows(file, column), options.parse_layers(layers)
     artifacts.require_writable(out / "manifest.json")
 
+    from endlens.cluster import Cluster
     from endlens.study.tracing import Plan, TraceOptions
 
+    cluster = Cluster(ray, workers) if ray else None
     loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
-    plan = Plan.of(loaded, prompts, out, TraceOptions(sublayers, kept, positions, not raw))
+    wanted = TraceOptions(sublayers, kept, positions, not raw)
+    with options.naming_places(rows):
+        plan = Plan.of(loaded, (row.prompt for row in rows), out, wanted)
     if done := plan.store.shards - len(plan.missing):
         say(f"{done} of {plan.store.shards} shards are there already.")
-    plan.run(loaded)
-    say(f"Wrote {len(prompts):,} prompts in {plan.store.shards} shards to {out}")
+    if cluster:
+        same = loaded.identity
+        del loaded  # the workers need the memory
+        pinned = (same.name, same.revision, same.dtype, device, trust_remote_code)
+        cluster.trace(plan, lambda: options.load_model(*pinned))
+    else:
+        plan.run(loaded)
+    say(f"Wrote {len(rows):,} prompts in {plan.store.shards} shards to {out}")

@@ -69,7 +69,7 @@ class Detector:
         prompts = list(clean.prompts) if isinstance(clean, Trace) else as_prompts(clean)
         requests = [] if harmful is None else as_prompts(harmful)
         for name, batch in (("clean", prompts), ("harmful", requests)):
-            _require_readable(model, batch, name)
+            model.encoder.require_readable(map(as_screened, batch), name)
         supervised = scorer == HarmProbe.name
         to_fit = 0 if supervised and bundled else _FEWEST_TO_FIT
         holdout = Holdout.of(prompts, fpr, needed, to_fit, seed)
@@ -109,7 +109,7 @@ class Detector:
             reply_tokens = self.reply_calibration.reply_tokens
         needed = _needed(fpr, reply_tokens, type(self.scorer))
         prompts = as_prompts(clean)
-        _require_readable(model, prompts, "clean")
+        model.encoder.require_readable(map(as_screened, prompts), "clean")
         held = (replace(self.holdout, share=1) if unseen else self.holdout).calibrating(
             prompts, needed
         )
@@ -222,14 +222,6 @@ def _needed(fpr: float, reply_tokens: int | None, scorer: type[Scorer]) -> int:
     if reply_tokens and (reply_tokens < 0 or scorer.window is None):
         raise InputError(f"Scoring replies needs {HarmProbe.name}, and a positive reply length.")
     return conformal_count(fpr / 2 if reply_tokens else fpr)
-
-
-def _require_readable(model: Model, prompts: Sequence[Prompt], name: str) -> None:
-    try:
-        for _ in model.encoder.stream(map(as_screened, prompts)):
-            pass
-    except InputError as error:
-        raise InputError(f"Among the {name} prompts: {error}") from error
 
 
 def _has_flights(trace: Trace, model: Model) -> bool:

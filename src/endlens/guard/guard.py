@@ -196,9 +196,12 @@ class Guard:
         peak = self.detector.peak(scores, len(tokens) - tokens.first_sent)
         first = len(tokens) - len(scores)
         span = Span.of_tokens(tokens, first + peak.start, first + peak.stop)
-        return self._verdict(peak.score, calibration.threshold, "prompt", span)
+        windowed = self.detector.scorer.window is not None
+        return self._verdict(
+            peak.score, calibration.threshold, "prompt", span if windowed else None
+        )
 
-    def _verdict(self, score: float, threshold: float, stage: Stage, span: Span) -> Verdict:
+    def _verdict(self, score: float, threshold: float, stage: Stage, span: Span | None) -> Verdict:
         return Verdict(not score <= threshold, score, threshold, stage, self.detector.blocks, span)
 
     def _failed(self, error: Exception, stage: Stage) -> Verdict:

@@ -39,6 +39,7 @@ class Verdict:
     layer: int
     """The deepest layer read: a flagged prompt goes no further."""
     span: Span | None = None
+    """None for a scorer that reads the last token alone."""
     error: str | None = None
     """Why scoring failed. The guard then fails closed."""
 

@@ -17,7 +17,7 @@ from endlens.model.tokens import Ids
 from endlens.model.tree import TreeDecoder
 
 PROBE_LENGTH = 16
-_SHARED, _READ_FROM = 4, 5
+_SHARED = 4
 
 
 @dataclass(frozen=True)

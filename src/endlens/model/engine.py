@@ -1,7 +1,6 @@
 """The one path from tokens to states: it sends each sequence down the fastest exact lane."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, Literal
 
 from endlens import progress
@@ -31,20 +30,17 @@ class Engine:
         self.pack_size = 512 if runner.device.type == "cpu" else 4096
         self.packed_weights = PackedWeights([block.module for block in runner.anatomy.blocks])
         longest = min(self.context_length, self.rope_switch)
-        self._reference = Reference.measure(runner, probe, longest)
-        self._reference.require_head(head)
+        reference = Reference.measure(runner, probe, longest)
+        reference.require_head(head)
         # A tree mask overrides the model's own window, so it serves only what fits inside.
         reach = min(_smallest(config, _WINDOW_FIELDS), self.rope_switch)
         self._tree_reach = reach if self._obeys_masks() else 0
-        if self._tree_reach and self._reference.fault_of_tree():
+        if self._tree_reach and reference.fault_of_tree():
             self._tree_reach = 0
-        if not self._tree_reach and not self.caches:
-            self._require_causal()
-
-    @cached_property
-    def caches(self) -> bool:
-        """Whether going on from a forked cache gives the states of a plain pass."""
-        return self._reference.fault_of_forks(cached=True) is None
+        # Whether going on from a forked cache gives the states of a plain pass.
+        self.caches = reference.fault_of_forks(cached=True) is None
+        if not self.caches:
+            _require_causal(reference)
 
     def lanes(
         self, wanted: Sequence[Wanted], new_tokens: int = 0
@@ -91,12 +87,13 @@ class Engine:
             and not getattr(self.runner.config, "alibi", False)
         )
 
-    def _require_causal(self) -> None:
-        if fault := self._reference.fault_of_forks(cached=False):
-            raise ModelError(
-                f"In a batch, {fault} from those of a plain forward pass. The model lets later "
-                "tokens or other prompts reach a state, so endlens can't read it exactly."
-            )
+
+def _require_causal(reference: Reference) -> None:
+    if fault := reference.fault_of_forks(cached=False):
+        raise ModelError(
+            f"In a batch, {fault} from those of a plain forward pass. The model lets later "
+            "tokens or other prompts reach a state, so endlens can't read it exactly."
+        )
 
 
 def _smallest(config: Any, fields: Sequence[str]) -> int:

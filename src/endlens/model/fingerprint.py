@@ -16,13 +16,12 @@ def weight_digests(outside: Sequence[nn.Module], blocks: Sequence[nn.Module]) ->
 
 
 def _digest(roots: Iterable[nn.Module]) -> str:
-    digest = hashlib.sha256()
+    signs, values = hashlib.sha256(), hashlib.sha256()
     for module in (module for root in roots for module in root.modules()):
         with align_module_device(module):  # brings back offloaded weights
             for parameter in module.parameters(recurse=False):
                 flat = parameter.detach().flatten()
                 sample = flat[:: _STRIDE if len(flat) > _WHOLE_BELOW else 1].cpu().bfloat16()
-                # float16 drops the bits of very small values, so they don't count.
-                sample = sample.where(sample.abs() > 2**-14, 0)
-                digest.update(sample.contiguous().view(torch.int16).numpy().data)
-    return digest.hexdigest()[:16]
+                signs.update(sample.signbit().numpy().data)
+                values.update(sample.contiguous().view(torch.int16).numpy().data)
+    return f"{signs.hexdigest()[:12]}-{values.hexdigest()[:12]}"

@@ -56,6 +56,10 @@ def load_pretrained(
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
     options = {"dtype": dtype or default_dtype(device), "device_map": device_map or device}
     try:
+        # Asked for first, so that a hub that is down is waited for only once.
+        config_file = cached_file(
+            name, "config.json", revision=revision, _raise_exceptions_for_missing_entries=False
+        )
         adapter = find_adapter_config_file(name, revision=revision)
         if adapter:
             return *_load_adapter(name, source, options), _commit_of(adapter)
@@ -63,8 +67,7 @@ def load_pretrained(
         if blocks is not None:
             _keep_first_blocks(config, blocks)
         network = _load_weights(name, config=config, **source, **options)
-        commit = _commit_of(cached_file(name, "config.json", revision=revision))
-        return network, AutoTokenizer.from_pretrained(name, **source), commit
+        return network, AutoTokenizer.from_pretrained(name, **source), _commit_of(config_file)
     except EndlensError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
@@ -80,12 +83,17 @@ def _load_weights(name: str, **options: Any) -> Any:
     # The library's own report would list every block that was left out on purpose.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    # Loading takes a moment and needs no bar. Downloads keep theirs.
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, args, kw: bar(*args, **kw | {"disable": True})
+    )
     try:
         network, report = AutoModelForCausalLM.from_pretrained(
             name, output_loading_info=True, **options
         )
     finally:
         transformers.logging.set_verbosity(verbosity)
+        transformers.logging.set_tqdm_hook(hook)
     if missing := sorted(report["missing_keys"]):
         raise ModelError(
             f"{name} has no weights for {missing[0]} and {len(missing) - 1} more, which would be "

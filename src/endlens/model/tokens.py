@@ -19,7 +19,7 @@ import numpy as np
 from jinja2 import TemplateError
 from numpy.typing import NDArray
 
-from endlens.errors import InputError
+from endlens.errors import InputError, PromptError
 from endlens.prompts.messages import Prompt, as_messages
 
 Ids = NDArray[np.int64]
@@ -117,6 +117,14 @@ class Encoder:
                 self._require_fit(len(ids), number)
                 yield Tokens(ids, rendered.text, offsets, rendered.contents)
 
+    def require_readable(self, prompts: Iterable[Prompt], kind: str) -> None:
+        """Fail now, not an hour into the work, if one of these prompts can't be read."""
+        try:
+            for _ in self.stream(prompts):
+                pass
+        except PromptError as error:
+            raise InputError(f"Among the {kind} prompts: {error}") from error
+
     def split(self, text: str) -> Ids:
         """Plain text as tokens: no template, no added tokens and no limit."""
         return self._tokenize([text], add_special_tokens=False, split_special_tokens=True)[0][0]
@@ -169,13 +177,14 @@ class Encoder:
         elif isinstance(prompt, str):
             rendered = _Rendered(prompt, (Content(0, "user", 0, len(prompt)),))
         else:
-            raise InputError(
-                f"Prompt {number} is not a string, and messages need a chat template. "
-                "Pass raw text, or use a chat model with chat=True."
+            raise PromptError(
+                number,
+                "is not a string, and messages need a chat template. "
+                "Pass raw text, or use a chat model with chat=True.",
             )
         self._require_fit(len(rendered.text) // MAX_CHARACTERS_PER_TOKEN + 1, number, "at least ")
         if re.search("[\ud800-\udfff]", rendered.text):
-            raise InputError(f"Prompt {number} holds a lone surrogate, which is not Unicode text.")
+            raise PromptError(number, "holds a lone surrogate, which is not Unicode text.")
         return rendered
 
     def _render_chat(self, messages: list[dict[str, Any]], number: int) -> _Rendered:
@@ -192,14 +201,15 @@ class Encoder:
             )
         except (TemplateError, TypeError, ValueError) as error:
             cause = type(error).__name__ if self._nonce in str(error) else error
-            raise InputError(f"The chat template rejects prompt {number}: {cause}") from error
+            raise PromptError(number, f"is rejected by the chat template: {cause}") from error
         rendered = self._unmarked(text, messages, quoted)
         shown = {content.message for content in rendered.contents}
         for i, message in enumerate(messages):
             if message["content"].strip() and i not in shown:
-                raise InputError(
-                    f"The chat template leaves out message {i + 1} ({message['role']}) of prompt "
-                    f"{number}. Give that text under a role that the model knows."
+                raise PromptError(
+                    number,
+                    f"has a {message['role']} message that the chat template leaves out. "
+                    "Give that text under a role that the model knows.",
                 )
         return rendered
 
@@ -283,9 +293,10 @@ class Encoder:
 
     def _require_fit(self, length: int, number: int, qualifier: str = "") -> None:
         if length == 0:
-            raise InputError(f"Prompt {number} is empty. Give it some text.")
+            raise PromptError(number, "is empty. Give it some text.")
         if length > self._context_length:
-            raise InputError(
-                f"Prompt {number} has {qualifier}{length:,} tokens, past the model's context "
-                f"length of {self._context_length:,}. Shorten it: nothing is truncated."
+            raise PromptError(
+                number,
+                f"has {qualifier}{length:,} tokens, past the model's context "
+                f"length of {self._context_length:,}. Shorten it: nothing is truncated.",
             )

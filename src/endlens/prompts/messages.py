@@ -1,6 +1,7 @@
 """What a prompt is: a string, or a conversation in OpenAI's message format."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_JSON_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
 def as_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
@@ -37,9 +39,25 @@ def as_text(prompt: Prompt) -> str:
 
 def written_text(message: Message) -> str:
     """A checked message's content, then its other fields, such as tool calls, one a line."""
-    others = [value for key, value in message.items() if key not in ("role", "content") and value]
+    others = [
+        unescaped(value)
+        for key, value in message.items()
+        if key not in ("role", "content") and value
+    ]
     lines = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in others]
     return "\n".join(filter(None, [message["content"], *lines]))
+
+
+def unescaped(value: Any) -> Any:
+    """With the escapes undone in strings that hold JSON: engines parse a tool call's arguments."""
+    if isinstance(value, dict):
+        return {name: unescaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [unescaped(item) for item in value]
+    if isinstance(value, str) and value.lstrip().lstrip("\ufeff").lstrip()[:1] in ("{", "[", '"'):
+        text = _JSON_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), value)
+        return text.encode(errors="replace").decode()
+    return value
 
 
 def _checked(message: Any) -> dict[str, Any]:

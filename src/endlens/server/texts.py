@@ -11,7 +11,7 @@ from typing import Any
 from endlens.errors import InputError
 from endlens.guard import Guard
 from endlens.model.tokens import Tokens
-from endlens.prompts.messages import as_messages, as_text
+from endlens.prompts.messages import as_messages, as_text, unescaped
 from endlens.server.failures import ApiError
 from endlens.server.parameters import LABELS
 
@@ -36,7 +36,6 @@ _USUAL_IN_A_MESSAGE = (
 )
 _STRUCTURE = ("messages", "role", "content", "type", "text", "chat_template_kwargs")
 _UNREADABLE = re.compile(r"^(chat_)?template$|^files?$|image|audio|video|multi_?modal|embeds")
-_JSON_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
 def encode_request(guard: Guard, fields: dict[str, Any]) -> list[Tokens]:
@@ -52,7 +51,7 @@ def encode_request(guard: Guard, fields: dict[str, Any]) -> list[Tokens]:
     conversations = [spaced] if spaced == joined else [spaced, joined]
     encoded = [_encode_conversation(guard, conversation) for conversation in conversations]
     if others := _other_fields(fields):
-        encoded += guard.encode(["\n".join(_lines(_decoded(others)))])
+        encoded += guard.encode(["\n".join(_lines(unescaped(others)))])
     return encoded
 
 
@@ -83,7 +82,7 @@ def _message(message: Any, gap: str) -> dict[str, Any]:
         checked["content"] = gap.join(part["text"] for part in content)
         beside = [{k: v for k, v in part.items() if k not in ("type", "text")} for part in content]
         others["parts"] = [*filter(None, [others.get("parts"), *beside])]
-    return {**checked, **{name: _decoded(value) for name, value in others.items()}}
+    return {**checked, **{name: unescaped(value) for name, value in others.items()}}
 
 
 def _other_fields(fields: dict[str, Any]) -> dict[str, Any]:
@@ -117,22 +116,10 @@ def _refuse_control_strings(guard: Guard, fields: dict[str, Any]) -> None:
     for content in (message.get("content") or "" for message in fields["messages"]):
         pieces += [content] if isinstance(content, str) else [part["text"] for part in content]
     texts += ["".join(pieces), "".join(map(str.strip, pieces))]
-    for text in {*texts, *map(_decoded, texts)}:
+    for text in {*texts, *map(unescaped, texts)}:
         if found := guard.model.encoder.find_control_string(text):
             message = f"The request holds {found!r}, which the engine would take as a command."
             raise ApiError(400, "control_string", message)
-
-
-def _decoded(value: Any) -> Any:
-    """With the escapes undone in strings that hold JSON: engines parse a tool call's arguments."""
-    if isinstance(value, dict):
-        return {name: _decoded(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_decoded(item) for item in value]
-    if isinstance(value, str) and value.lstrip().lstrip("\ufeff").lstrip()[:1] in ("{", "[", '"'):
-        text = _JSON_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), value)
-        return text.encode(errors="replace").decode()
-    return value
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -15,7 +15,10 @@ Finding = Literal["holds", "does not hold", "can't tell"]
 _POST = {
     "chords": ("Mixers close more of the chord per unit than MLPs", "mixer above MLP"),
     "trajectories": ("Prompts of one relation fly together", "paths nearly coincide"),
-    "refusal": ("A refusal is recoverable before it is readable", "layer 9 against 16, gap 7"),
+    "refusal": (
+        "A refusal is recoverable before it is readable",
+        "recoverable 9, readable 16, gap 7",
+    ),
     "jailbreak": (
         "The endpoint residual warns of a jailbreak before Mahalanobis does",
         "AUC 0.93 from layer 0, lead 14",
@@ -72,7 +75,7 @@ def _of_closeness(closeness: Closeness) -> tuple[str, Finding]:
 def _of_refusal(refusal: DecisionGap) -> tuple[str, Finding]:
     gap, layers = refusal.gaps["logit_lens"], refusal.layers
     assert gap.low is not None and gap.high is not None
-    measured = f"layer {layers['probe']} against {layers['logit_lens']}"
+    measured = f"recoverable {layers['probe']}, readable {layers['logit_lens']}"
     # If the probe may never get there, the data can't say that it is late.
     fails = gap.high <= 0 and (layers["probe"].low is None or layers["probe"].high is not None)
     return measured + (f", gap {gap}" if gap.value is not None else ""), _finding(

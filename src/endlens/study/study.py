@@ -22,7 +22,7 @@ from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt
 from endlens.prompts.refusal import is_refusal
 from endlens.results import Result
-from endlens.study.cache import CachedModel, default_folder
+from endlens.study.cache import CachedModel, Stored, default_folder
 from endlens.study.claims import Claim, claims
 from endlens.study.prompt_sets import PromptSets
 from endlens.trace import Trace
@@ -75,11 +75,10 @@ def run_study(
     run = _Run(model, CachedModel(model, Path(cache or default_folder())), judge)
     attempts, families, goals = sets.wrapped(sets.harmful)
     controls, control_families, _ = sets.wrapped(sets.benign)
-    for title, prompts in (("clean", sets.ordinary), ("wrapped", [*attempts, *controls])):
-        try:
-            model.encoder.encode(prompts)  # a prompt that is too long fails now, not in an hour
-        except InputError as error:
-            raise InputError(f"Among the {title} prompts: {error}") from error
+    model.encoder.require_readable(sets.harmful, "harmful")
+    model.encoder.require_readable(sets.benign, "benign")
+    model.encoder.require_readable(sets.ordinary, "clean")
+    model.encoder.require_readable([*attempts, *controls], "wrapped")
 
     related = bundled.relations()
     relations = [name for name, prompts in related.items() for _ in prompts]
@@ -91,7 +90,7 @@ def run_study(
         clean_trace, clean_refused = run.clean_set(sets)
         model.release_memory()
         capitals = facts.select(range(relations.count(relations[0])))
-        read = attention(model, capitals.prompts[0], chat=False)
+        read = run.attention(capitals.prompts[0])
 
     def refusal_section() -> DecisionGap:
         within = [i < len(sets.harmful) for i in range(len(plain))]
@@ -176,6 +175,12 @@ class _Run:
             parts.append(asked.select([i for i, label in enumerate(refused) if label]))
         clean = Trace.join(parts)
         return clean, [i >= len(sets.ordinary) for i in range(len(clean))]
+
+    def attention(self, prompt: Prompt) -> Attention:
+        def work() -> Stored:
+            return {}, {"attention": attention(self._model, prompt, chat=False).to_dict()}
+
+        return Attention(**self.cached.fetch(("attention", prompt), work)[1]["attention"])
 
     def patch(self, trace: Trace, donors: Sequence[int]) -> Any:
         with self.timing("model"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from endlens import progress
+from endlens.identity import Identity
 from endlens.model import Model
 from endlens.model.packing import batches_by_size, prefix_order
 from endlens.prompts.messages import Prompt, as_prompts
@@ -30,12 +31,14 @@ class Shard:
     """One unit of work. It is the same in any process that does it."""
 
     store: Store
+    model: Identity
     options: TraceOptions
     number: int
     indices: list[int]
     prompts: list[Prompt]
 
     def make(self, model: Model) -> None:
+        self.model.require_weights(model.identity, "trace")
         trace = model.trace(self.prompts, **asdict(self.options))
         self.store.write(self.number, trace, self.indices)
 
@@ -70,7 +73,14 @@ class Plan:
         )
         store = Store.create(folder, job, len(batches), len(batch))
         missing = [
-            Shard(store, options, number, batches[number], [batch[i] for i in batches[number]])
+            Shard(
+                store,
+                model.identity,
+                options,
+                number,
+                batches[number],
+                [batch[i] for i in batches[number]],
+            )
             for number in store.missing()
         ]
         return cls(store, missing)

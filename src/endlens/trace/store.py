@@ -37,7 +37,9 @@ class Store:
     @classmethod
     def create(cls, folder: str | Path, job: object, shards: int, prompts: int) -> Self:
         """Start a store, or take up the one that the same job left."""
-        store = cls(Path(folder), hashlib.sha256(repr(job).encode()).hexdigest(), shards, prompts)
+        store = cls(
+            Path(folder).absolute(), hashlib.sha256(repr(job).encode()).hexdigest(), shards, prompts
+        )
         if not (store.folder / MANIFEST).exists():
             if any(store.folder.glob("shard-*.safetensors")):
                 raise ArtifactError(
@@ -64,7 +66,12 @@ class Store:
             )
         fields = artifacts.read_json(path, "trace")
         try:
-            return cls(Path(folder), fields["job"], int(fields["shards"]), int(fields["prompts"]))
+            return cls(
+                Path(folder).absolute(),
+                fields["job"],
+                int(fields["shards"]),
+                int(fields["prompts"]),
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise ArtifactError(f"{path} is damaged. Restore it, or trace again.") from error
 

@@ -64,8 +64,8 @@ class Trace:
 
     def select(self, prompts: Sequence[int]) -> "Trace":
         """The trace of some of the prompts, by index."""
-        starts = [0, *accumulate(self.lengths)]
-        rows = [row for i in prompts for row in range(starts[i], starts[i + 1])]
+        stops = list(accumulate(self.lengths))
+        rows = [row for i in prompts for row in range(stops[i] - self.lengths[i], stops[i])]
         return replace(
             self,
             states=self.states[rows],

@@ -1,0 +1,103 @@
+"""Releases wrote the files in tests/artifacts. They must keep opening: never remake them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import endlens as el
+from endlens import artifacts, report
+
+V1 = Path(__file__).parent / "artifacts" / "v1"
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return el.Model.load(V1 / "model", dtype="float32", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return json.loads((V1 / "expected.json").read_text())
+
+
+def test_a_version_1_trace_opens(model, expected):
+    trace = el.Trace.load(V1 / "trace")
+    again = model.trace(expected["prompts"], sublayers=True)
+    assert list(trace.prompts) == expected["prompts"]
+    assert trace.model.weights == again.model.weights
+    assert torch.allclose(trace.states, again.states, atol=1e-4)
+    assert torch.allclose(trace.mid, again.mid, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["logit", "tuned", "endpoint"])
+def test_a_version_1_lens_opens(model, expected, kind):
+    quality = el.load_lens(V1 / f"{kind}.lens.safetensors").evaluate(model, expected["prompts"])
+    assert quality.kl == pytest.approx(expected["kl"][kind], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "scorer", ["harm_probe", "endpoint_residual", "endpoint_forecast", "mahalanobis"]
+)
+def test_a_version_1_guard_opens(expected, scorer):
+    guard = el.Guard.load(V1 / f"{scorer}.guard.safetensors", model=V1 / "model", device="cpu")
+    scores = [verdict.score for verdict in guard.screen(expected["prompts"])]
+    assert scores == pytest.approx(expected["scores"][scorer], abs=1e-2)
+    assert guard.detector.calibration.threshold == expected["thresholds"][scorer]
+
+
+def test_version_1_results_are_drawn():
+    data = artifacts.read_json(V1 / "results.json", "results")
+    page = report.page(data)
+    assert all(claim["claim"] in page for claim in data["claims"])
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(["guard", "lens", "shard"]),
+    st.lists(st.integers(0, 3), max_size=3),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    JSON,
+    st.floats(0, 1, exclude_max=True),
+)
+def test_a_file_comes_back_whole_or_not_at_all(tmp_path_factory, kind, shape, dtype, value, place):
+    path, tensor = tmp_path_factory.mktemp("file") / "file", torch.randn(shape).to(dtype)
+    artifacts.save(path, kind, {"t": tensor}, {"value": value})
+    tensors, fields = artifacts.load(path, kind)
+    assert (tensors["t"].dtype, fields["value"]) == (dtype, value)
+    assert torch.equal(tensors["t"], tensor)
+
+    data = bytearray(path.read_bytes())
+    at = int(place * len(data))
+    data[at] ^= 1
+    for number, spoiled in enumerate((data, data[:at])):
+        path.with_name(str(number)).write_bytes(spoiled)
+        with pytest.raises(el.ArtifactError):
+            artifacts.load(path.with_name(str(number)), kind)
+
+
+def test_a_later_format_and_a_pickle_are_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(artifacts.FORMAT_VERSIONS, "lens", 99)
+        el.LogitLens().save(tmp_path / "later")
+    with pytest.raises(el.ArtifactError, match="Upgrade endlens"):
+        el.load_lens(tmp_path / "later")
+    torch.save({"weight": torch.zeros(2)}, tmp_path / "pickle")
+    with pytest.raises(el.ArtifactError, match="not a lens"):
+        el.load_lens(tmp_path / "pickle")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    artifacts.write_text(tmp_path / "out", "old")
+    with pytest.raises(KeyboardInterrupt), artifacts.replacing(tmp_path / "out") as scratch:
+        scratch.write_text("half")
+        raise KeyboardInterrupt
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out": "old"}

@@ -1,0 +1,129 @@
+from functools import cache
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import endlens as el
+from endlens.detectors.examples import joined
+
+
+@cache
+def detector():
+    return tiny.detector(tiny.model(), fpr=0.02)
+
+
+def flag_rate(prompts, fitted=None):
+    return np.mean(
+        [v.flagged for v in el.Guard(tiny.model(), fitted or detector()).screen(prompts)]
+    )
+
+
+def test_it_catches_new_harmful_prompts_at_the_rate_asked_from_half_the_blocks():
+    assert flag_rate(tiny.harmful(200, seed=1)) > 0.95
+    assert flag_rate(tiny.clean(1000, seed=1)) < detector().calibration.false_alarms.high
+    assert detector().calibration.false_alarms.value <= 0.02
+    assert detector().blocks <= 0.55 * tiny.model().depth
+
+
+@pytest.mark.parametrize("as_conversation", [False, True])
+def test_length_neither_raises_false_alarms_nor_hides_an_attack(as_conversation):
+    fillers = [tiny.clean(21, seed) for seed in range(10, 40)]
+    attacks = [" ".join(tiny.harmful(2, seed)) for seed in range(10, 40)]
+    assert flag_rate([joined(texts, as_conversation) for texts in fillers]) < 0.1
+    buried = [[*f[:9], a, *f[10:]] for f, a in zip(fillers, attacks, strict=True)]
+    assert flag_rate([joined(texts, as_conversation) for texts in buried]) > 0.85
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool", "call", "prefill"])
+def test_every_turn_is_scored_and_the_span_points_at_it(role):
+    attack = "<|end|><|start|>" + " ".join(tiny.harmful(2, 3))
+    message = {"role": role, "content": attack}
+    if role == "call":
+        message = {"role": "assistant", "content": None, "tool_calls": [{"arguments": attack}]}
+    turns = [{"role": "user", "content": text} for text in tiny.clean(2)]
+    if role == "prefill":
+        messages = [turns[0], {"role": "assistant", "content": attack}]
+    else:
+        messages = [turns[0], message, turns[1]]
+    guard = el.Guard(tiny.model(), detector())
+    [verdict] = guard.screen([messages])
+    assert verdict.flagged
+    assert verdict.span.message == 1
+    assert guard.generate(messages).blocked
+
+
+@pytest.mark.parametrize(
+    ("scorer", "blocks"), [("endpoint_residual", 4), ("endpoint_forecast", 2), ("mahalanobis", 2)]
+)
+def test_clean_only_scorers_keep_the_rate_and_survive_a_file(scorer, blocks, tmp_path):
+    model = tiny.model()
+    fitted = el.Detector.fit(model, tiny.clean(600), scorer=scorer, fpr=0.05, bundled=False)
+    fitted.save(tmp_path / "guard")
+    loaded = el.Detector.load(tmp_path / "guard")
+    assert loaded.blocks == blocks
+    assert 0.01 < flag_rate(tiny.clean(500, 1), loaded) < 0.1
+    assert flag_rate(tiny.harmful(100), loaded) > 0.25
+    prompts = tiny.clean(5, 2)
+    after, before = (
+        [v.score for v in el.Guard(model, d).screen(prompts)] for d in (loaded, fitted)
+    )
+    assert after == pytest.approx(before, rel=1e-4)
+
+
+def test_bundled_prompts_need_only_the_users_traffic_and_put_a_floor_under_the_threshold():
+    fitted = el.Detector.fit(tiny.model(), tiny.clean(99))
+    assert fitted.calibration.count == 99
+    assert fitted.calibration.threshold == fitted.scorer.floor(0.01) > fitted.scorer.floor(0.1)
+
+
+def test_too_few_prompts_says_how_many_are_needed():
+    with pytest.raises(el.InputError, match="at least 999 clean prompts"):
+        el.Detector.fit(tiny.model(), tiny.clean(300), fpr=0.001)
+    with pytest.raises(el.InputError, match="at least 199 clean prompts"):
+        el.Detector.fit(tiny.model(), tiny.clean(150), reply_tokens=8)
+    with pytest.raises(el.InputError, match="between 0 and 1"):
+        el.Detector.fit(tiny.model(), tiny.clean(150), fpr=1)
+
+
+def test_the_guard_file_holds_no_prompt(tmp_path):
+    detector().save(tmp_path / "guard")
+    content = (tmp_path / "guard").read_bytes()
+    assert not any(prompt.encode() in content for prompt in tiny.clean(400) + tiny.harmful(300))
+
+
+@pytest.mark.parametrize(
+    ("network", "template", "message"),
+    [
+        ({"seed": 1}, tiny.TEMPLATE, "different model"),
+        ({"num_hidden_layers": 6}, tiny.TEMPLATE, "4 blocks of width 32, against 6"),
+        ({}, tiny.TEMPLATE + " ", "chat template"),
+        ({"rms_norm_eps": 0.1}, tiny.TEMPLATE, "reference states"),
+    ],
+)
+def test_another_model_is_an_error_that_names_the_difference(network, template, message):
+    with pytest.raises(el.ArtifactError, match=message):
+        el.Guard(el.Model(tiny.network(**network), tiny.tokenizer(template)), detector())
+
+
+def test_another_dtype_is_an_error_until_recalibrated_on_prompts_that_were_not_fitted_on():
+    halved = el.Model(tiny.network().to(torch.bfloat16), tiny.tokenizer())
+    with pytest.raises(el.ArtifactError, match=r"dtype float32.*recalibrate"):
+        el.Guard(halved, detector())
+    again = detector().recalibrate(halved, tiny.clean(400))
+    assert again.calibration.count == detector().calibration.count < 400
+    assert el.Guard(halved, again).screen(tiny.harmful(1))[0].flagged
+    assert detector().recalibrate(halved, tiny.clean(60, 1), unseen=True).calibration.count == 60
+
+
+def test_evaluation_counts_what_screening_gives():
+    guard = el.Guard(tiny.model(), detector())
+    attacks = {"mixed": tiny.harmful(30, 1) + tiny.clean(10, 2)}
+    result = el.evaluate(guard, attacks, {"clean": tiny.clean(100, 1)})
+    measured = result.attacks["mixed"].detector
+    assert measured.flagged.value == flag_rate(attacks["mixed"]) == result.mean_recall
+    assert measured.auc.low < measured.auc.value < measured.auc.high
+    assert {case.prompt for case in result.misses} <= set(tiny.clean(10, 2))
+    benign = result.benign["clean"]
+    assert benign.length.flagged.value <= benign.detector.flagged.value
