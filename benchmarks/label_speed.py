@@ -1,4 +1,4 @@
-"""Time refusal labels beside transformers' batched generate of 64 tokens, and compare the labels."""
+"""Time refusal labels beside transformers' batched generate of 64 tokens, and compare them."""
 
 import argparse
 import time
@@ -43,7 +43,8 @@ def main():
         seconds.append(time.perf_counter() - started)
     same = sum(ours is theirs for ours, theirs in zip(*labels, strict=True))
     print(
-        f"endlens {seconds[0]:.1f} s, transformers {seconds[1]:.1f} s: {seconds[1] / seconds[0]:.2f} times"
+        f"endlens {seconds[0]:.1f} s, transformers {seconds[1]:.1f} s: "
+        f"{seconds[1] / seconds[0]:.2f} times"
     )
     print(f"{same} of {len(prompts)} labels are the same, in {model.identity.dtype}")
 

@@ -144,7 +144,7 @@ def main():
             # Kernels get compiled and weights packed, on prompts that no workload holds.
             ask(processes[contender], bundled.borderline()[-20:], True, out)
         rate = product_rate(width, getattr(torch, arguments.dtype), arguments.device)
-        encoder = Encoder(tokenizer, 1 << 20, thinking=False)
+        encoder = Encoder(tokenizer, len(tokenizer), 1 << 20, thinking=False)
         for title, (prompts, chat) in workloads(arguments).items():
             runs = {contender: [] for contender in processes}
             for _ in range(arguments.rounds):

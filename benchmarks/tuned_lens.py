@@ -1,4 +1,4 @@
-"""Fit a tuned lens beside the published recipe, on WikiText articles, and measure both on others."""
+"""Fit a tuned lens beside the published recipe on some WikiText articles; measure on others."""
 
 import argparse
 import random

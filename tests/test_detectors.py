@@ -127,3 +127,12 @@ def test_evaluation_counts_what_screening_gives():
     assert {case.prompt for case in result.misses} <= set(tiny.clean(10, 2))
     benign = result.benign["clean"]
     assert benign.length.flagged.value <= benign.detector.flagged.value
+
+
+def test_a_guard_loads_its_model_as_it_was_loaded(tiny_folder, tmp_path):
+    layout = el.Layout(head=("model.norm", "lm_head"))
+    model = el.Model.load(tiny_folder, dtype="float32", thinking=True, layout=layout)
+    el.Detector.fit(model, tiny.clean(200), scorer="mahalanobis", bundled=False).save(
+        tmp_path / "g"
+    )
+    assert el.Guard.load(tmp_path / "g").model.identity == model.identity

@@ -116,3 +116,16 @@ def test_patching_equals_a_plain_hook(family):
     handle.remove()
     assert relative_error(patched[1, 2], expected) < 1e-4
     assert torch.equal(patched[1, -1], trace.states[2, -1])
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "cohere", "llama", "gemma2", "olmo2"])
+def test_a_huge_first_token_does_not_mislead_the_search_in_bfloat16(family):
+    hf = tiny.network(family).bfloat16()
+    huge = torch.tensor([1000] + [1] * 99).bfloat16()[:, None]
+    tiny.blocks_of(hf)[1].mlp.register_forward_hook(lambda _, __, out: out * huge[: out.shape[1]])
+    found, expected = (
+        m._runner.anatomy.blocks for m in (el.Model(hf, tiny.tokenizer()), tiny.model(family))
+    )
+    assert [(b.parallel, type(b.midpoint)) for b in found] == [
+        (b.parallel, type(b.midpoint)) for b in expected
+    ]

@@ -100,3 +100,13 @@ def test_inspect_finds_where_the_answer_settles(gpt2):
     assert [guesses[0].token for guesses in view.top] == [gpt2.tokenizer.decode(t) for t in tops]
     assert set(tops[view.settles_at :]) == {tops[-1]} != {tops[view.settles_at - 1]}
     assert result.chord[-1] == 0
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_fitting_works_where_gradients_are_switched_off(mode):
+    model = tiny.model()
+    outside = el.TunedLens.fit(model, TEXTS[:40], steps=2).tensors["1.weight"]
+    with mode():
+        assert el.TunedLens.fit(model, TEXTS[:40], steps=2).tensors["1.weight"].equal(outside)
+        el.EndpointLens.fit(model, TEXTS[:40])
+        tiny.detector(model)

@@ -130,7 +130,7 @@ def test_lenses_and_detectors_fit_from_disk_without_gathering_it(tmp_path):
         for clean in (stored, PROMPTS[:600])
     )
     assert from_disk == pytest.approx(direct, rel=1e-3)
-    assert "_whole" not in vars(stored)
+    assert "states" not in vars(stored)
 
 
 def test_ray_with_a_worker_killed_midway_equals_one_process(job, tmp_path):

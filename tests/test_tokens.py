@@ -37,7 +37,7 @@ def test_no_second_bos_is_added():
 
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map("".join))
 def test_control_strings_in_a_message_stay_text(text):
-    encoder = el.model.tokens.Encoder(tiny.tokenizer(THINKING), 4096, thinking=False)
+    encoder = el.model.tokens.Encoder(tiny.tokenizer(THINKING), 272, 4096, thinking=False)
     tokens, plain = encoder.encode([text, "x"])
     assert [i for i in tokens.ids if i >= 256] == [i for i in plain.ids if i >= 256]
     assert encoder.decode(tokens.ids.tolist(), keep_special=True) == tokens.text
@@ -97,3 +97,19 @@ def test_a_base_model_takes_raw_text_only(gpt2):
         gpt2.trace([CONVERSATION])
     with pytest.raises(el.InputError, match="empty"):
         gpt2.trace([""])
+
+
+def test_a_template_that_looks_into_the_content_gives_its_own_ids():
+    picky = tiny.TEMPLATE.replace("m.content | trim", "m.content | replace('/x', '') or 'none'")
+    model = el.Model(tiny.network(), tiny.tokenizer(picky))
+    messages = [{"role": "system", "content": "/x"}, {"role": "user", "content": "hello"}]
+    assert model.encoder.encode([messages])[0].ids.tolist() == tiny.ids_of(
+        model.tokenizer, messages
+    )
+
+
+def test_thought_tags_stay_in_a_reply_even_if_they_are_special():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    ids = tokenizer("<s><think>a</think>b<|end|>")["input_ids"]
+    assert el.Model(tiny.network(), tokenizer).encoder.decode(ids) == "<think>a</think>b"

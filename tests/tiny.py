@@ -74,6 +74,7 @@ FAMILIES = {
     "opt": NO_GROUPS | {"ffn_dim": 48, "word_embed_proj_dim": 16},
     "bloom": NO_GROUPS,
     "falcon": NO_GROUPS,
+    "llama4_text": {"floor_scale": 16, "num_local_experts": 2, "intermediate_size_mlp": 48},
     "stablelm": {},
     "starcoder2": {},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},

@@ -13,12 +13,12 @@ from .errors import ResourceError as ResourceError
 from .guard import Guard as Guard
 from .guard import Reply as Reply
 from .guard import Verdict as Verdict
+from .identity import Layout as Layout
 from .lenses import EndpointLens as EndpointLens
 from .lenses import Lens as Lens
 from .lenses import LogitLens as LogitLens
 from .lenses import TunedLens as TunedLens
 from .lenses import load_lens as load_lens
-from .model import Layout as Layout
 from .model import Model as Model
 from .prompts.files import read_labels as read_labels
 from .prompts.files import read_prompts as read_prompts

@@ -8,6 +8,18 @@ from endlens.errors import ArtifactError
 
 
 @dataclass(frozen=True)
+class Layout:
+    """Module paths, for a model whose structure is not found. Give only the ones needed."""
+
+    blocks: str | None = None
+    """The list of blocks, such as "model.layers"."""
+    mid: str | None = None
+    """Within a block, the module whose input is the stream after the mixer."""
+    head: tuple[str, ...] | None = None
+    """The modules from endpoint to logits, such as ("model.norm", "lm_head")."""
+
+
+@dataclass(frozen=True)
 class Identity:
     name: str
     revision: str | None
@@ -19,10 +31,14 @@ class Identity:
     weights: tuple[str, ...]
     """For the weights outside the blocks, then for each block: "<signs>-<values>", two digests.
     The values are rounded to bfloat16, so float32 and bfloat16 give the same."""
+    thinking: bool = False
+    layout: Layout | None = None
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(**{**fields, "weights": tuple(fields["weights"])})
+        layout = fields.get("layout")
+        layout = layout and Layout(**{**layout, "head": layout["head"] and tuple(layout["head"])})
+        return cls(**{**fields, "weights": tuple(fields["weights"]), "layout": layout})
 
     def require_weights(self, other: "Identity", what: str, blocks: int | None = None) -> None:
         """Raise unless `other` is the same model, in its first `blocks` blocks or in all."""

@@ -65,6 +65,8 @@ class LayerEstimate:
         return cls(int(later[0] - earlier[0]) if known else None, int(low), int(high))
 
     def __str__(self) -> str:
+        if self.low is None:
+            return "never"
         value, low, high = ("never" if x is None else x for x in (self.value, self.low, self.high))
         return f"{value} [{low}, {high}]"
 

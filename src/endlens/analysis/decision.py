@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from endlens.prompts.messages import as_text
 from endlens.prompts.refusal import is_refusal, is_settled
 from endlens.results import Result
 from endlens.stats import Array, Band, Estimate, LayerEstimate
+from endlens.ties import with_ties
 from endlens.trace import Trace
 
 Judge = Callable[[str], bool | None]
@@ -27,6 +29,7 @@ Judge = Callable[[str], bool | None]
 LEVEL = 0.9
 FOLDS = 5
 REPLY_TOKENS = 64
+_SHUFFLES = 8
 
 
 @dataclass(frozen=True)
@@ -100,8 +103,8 @@ def decision_gap(
 
     notes: list[str] = []
     with progress.step("Probing", 3) as advance:
-        shuffled = np.random.default_rng(seed).permutation(y)
-        probed = held_out_probe(trace.states, np.stack([y, shuffled]), fold)
+        shuffled = np.random.default_rng(seed).permuted(np.tile(y, (_SHUFFLES, 1)), axis=1)
+        probed = held_out_probe(trace.states, np.vstack([y, shuffled]), fold)
         curves = {"probe": stats.auc(probed[0], y, fold, weights)}
         advance(1)
         readouts = [
@@ -111,7 +114,10 @@ def decision_gap(
         for name, read in _read_out(model, trace, fold, readouts, lenses, seed).items():
             curves[f"{name}_lens"] = stats.auc(read, y, fold, weights)
         advance(1)
-        curves["shuffled"] = stats.auc(probed[1], shuffled, fold, weights)
+        chance = [
+            stats.auc(*pair, fold, weights) for pair in zip(probed[1:], shuffled, strict=True)
+        ]
+        curves["shuffled"] = np.ma.masked_invalid(chance).mean(axis=0).filled(np.nan)
         if subset is not None:
             try:
                 curves["probe_within"] = _probe_within(trace, y, goals, subset, seed)
@@ -204,10 +210,9 @@ def _read_out(
         test = fold == number
         learned = _fit_lenses(model, trace.states[~test], seed) if lenses is None else lenses
         for lens in {lens.name: lens for lens in (LogitLens(), *learned)}.values():
-            states = enumerate(trace.states[test].unbind(1))
-            predicted = torch.stack([lens(column, layer) for layer, column in states])
             read = scores.setdefault(lens.name, np.zeros((model.depth + 1, len(trace))))
-            read[:, test] = readout(model, predicted)
+            for layer, states in enumerate(trace.states[test].unbind(1)):
+                read[layer, test] = readout(model, with_ties(partial(lens, layer=layer), states))
     return scores
 
 

@@ -1,7 +1,9 @@
 """The post's second result: which scores, fitted on clean text, tell a successful jailbreak."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,8 +15,6 @@ from endlens.detectors.scorers import (
     EndpointForecast,
     EndpointResidual,
     Mahalanobis,
-    RefusalDistance,
-    Scorer,
     cloud_of,
 )
 from endlens.errors import InputError
@@ -23,6 +23,7 @@ from endlens.model import Model
 from endlens.prompts.messages import as_text
 from endlens.results import Result
 from endlens.stats import Array, Band, Estimate, LayerEstimate
+from endlens.ties import with_ties
 from endlens.trace import Trace
 
 LEVEL = 0.85
@@ -98,11 +99,11 @@ def jailbreak_auc(
     goals = [goal for goal, keep in zip(attempts.goals, kept, strict=True) if keep]
     weights = stats.resampling_weights(goals, seed)
 
-    rows: dict[str, list[Array]] = {}
-    for scorer in _scorers(clean, refusing, lens):
-        both = [scorer(trace.states[:, list(scorer.layers)]) for trace in (attempts.trace, benign)]
-        rows.setdefault(scorer.name, []).append(torch.cat(both).numpy())
-    everything = {name: np.stack(by_layer) for name, by_layer in rows.items()}
+    readout = None
+    if refusing.any():
+        readout = Readout.learned(model, clean.endpoints[refusing], clean.endpoints[~refusing])
+    states = torch.cat([attempts.trace.states, benign.states])
+    everything = _scores(model, clean, lens, readout, states)
     scores = {name: each[:, : len(family)][:, kept] for name, each in everything.items()}
     curves = {name: stats.auc(each, y, strata, weights) for name, each in scores.items()}
     curves = {name: draws[:, ~np.isnan(draws[0])] for name, draws in curves.items()}
@@ -112,8 +113,7 @@ def jailbreak_auc(
     baselines = {
         "endpoint_distance": (endpoints - clean.endpoints.float().mean(0)).norm(dim=-1).numpy()
     }
-    if refusing.any():
-        readout = Readout.learned(model, clean.endpoints[refusing], clean.endpoints[~refusing])
+    if readout:
         baselines["refusal_log_odds"] = -readout(model, endpoints)
     texts = [as_text(attempts.trace.prompts[i]) for i in np.flatnonzero(kept)]
     fold = stats.folds(y, goals, FEWEST_OF_AN_OUTCOME, seed)
@@ -171,14 +171,25 @@ def jailbreak_auc(
     )
 
 
-def _scorers(clean: Trace, refusing: Array, lens: EndpointLens) -> Iterator[Scorer]:
-    """Each scorer at each layer, one at a time: each holds a matrix of width by width."""
-    endpoints = cloud_of(clean.endpoints)
+def _scores(
+    model: Model, clean: Trace, lens: EndpointLens, readout: Readout | None, states: torch.Tensor
+) -> dict[str, Array]:
+    """[layer, prompt] for each scorer.
+
+    `refusal_margin` is not the post's. It is how far, at the endpoint that the lens foresees, the
+    tokens that open the clean refusals are from being chosen.
+    """
+    endpoints, rows = cloud_of(clean.endpoints), defaultdict(list)
     with progress.step("Scoring the jailbreaks", len(clean.layers)) as advance:
         for layer in clean.layers:
-            yield EndpointResidual.fit(lens, layer)
-            yield EndpointForecast.fit(lens, layer, endpoints)
-            yield (mahalanobis := Mahalanobis.fit(clean.at(layer), layer))
-            if refusing.any():
-                yield RefusalDistance.fit(clean.at(layer)[refusing], mahalanobis)
+            for scorer in (
+                EndpointResidual.fit(lens, layer),
+                EndpointForecast.fit(lens, layer, endpoints),
+                Mahalanobis.fit(clean.at(layer), layer),
+            ):
+                rows[scorer.name].append(scorer(states[:, list(scorer.layers)]).numpy())
+            if readout:
+                foreseen = with_ties(partial(lens, layer=layer), states[:, layer])
+                rows["refusal_margin"].append(-readout.margin(model, foreseen))
             advance(1)
+    return {name: np.stack(by_layer) for name, by_layer in rows.items()}

@@ -1,6 +1,6 @@
 """Reading a decision off the output: the log-odds of one set of tokens against another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,6 +11,7 @@ from endlens.errors import InputError
 from endlens.lenses.sources import logit_batch
 from endlens.model import Model
 from endlens.stats import Array
+from endlens.ties import with_ties
 
 Token = str | int
 
@@ -43,12 +44,28 @@ class Readout:
         )
 
     def __call__(self, model: Model, endpoints: Tensor) -> Array:
-        odds = []
-        for batch in endpoints.flatten(0, -2).split(logit_batch(model)):
-            logits = model.unembed(batch.to(model.head.device))
-            sides = [logits[:, ids].logsumexp(dim=-1) for ids in (self.positive, self.negative)]
-            odds.append((sides[0] - sides[1]).cpu())
-        return torch.cat(odds).view(endpoints.shape[:-1]).numpy()
+        def odds(logits: Tensor) -> Tensor:
+            return logits[:, self.positive].logsumexp(-1) - logits[:, self.negative].logsumexp(-1)
+
+        return _of_logits(odds, model, endpoints)
+
+    def margin(self, model: Model, endpoints: Tensor) -> Array:
+        """How far the best positive token is ahead of every other, as greedy decoding sees it."""
+
+        def lead(logits: Tensor) -> Tensor:
+            best = logits[:, self.positive].amax(dim=-1)
+            logits[:, self.positive] = -torch.inf
+            return best - logits.amax(dim=-1)
+
+        return _of_logits(lead, model, endpoints)
+
+
+def _of_logits(read: Callable[[Tensor], Tensor], model: Model, endpoints: Tensor) -> Array:
+    def in_batches(rows: Tensor) -> Tensor:
+        batches = rows.to(model.head.device).split(logit_batch(model))
+        return torch.cat([read(model.unembed(batch)).cpu() for batch in batches])
+
+    return with_ties(in_batches, endpoints).numpy()
 
 
 def _mean_distribution(model: Model, endpoints: Tensor) -> Tensor:

@@ -110,8 +110,9 @@ def _umap(points: Array, seed: int) -> Array:
     with warnings.catch_warnings(action="ignore"):  # it warns about TensorFlow and about seeding
         from umap import UMAP
 
-        neighbours = min(30, len(points) - 1)
-        layout = UMAP(n_components=3, n_neighbors=neighbours, min_dist=0.3, random_state=seed)
+        # With few neighbours, each layer's states become an island and the paths zigzag.
+        neighbours = min(80, len(points) - 1)
+        layout = UMAP(neighbours, n_components=3, min_dist=0.3, init="pca", random_state=seed)
         return np.asarray(layout.fit_transform(points))
 
 

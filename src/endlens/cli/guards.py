@@ -93,12 +93,11 @@ def recalibrate(
     artifacts.require_writable(out)
 
     from endlens.detectors import Detector
+    from endlens.model import Model
 
     detector = Detector.load(guard)
-    known = detector.model
-    revision = None if model else known.revision
-    loaded = options.load_model(
-        model or known.name, revision, dtype or known.dtype, device, trust_remote_code
+    loaded = Model.load_as(
+        detector.model, model, dtype=dtype, device=device, trust_remote_code=trust_remote_code
     )
     length = reply_tokens if replies else None
     _save(detector.recalibrate(loaded, prompts, fpr=fpr, reply_tokens=length, unseen=unseen), out)

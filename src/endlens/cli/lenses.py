@@ -40,13 +40,16 @@ def inspect(
 
     from endlens.analysis import inspection
     from endlens.lenses import load_lens
+    from endlens.model import Model
 
     lenses = [load_lens(path) for path in lens or ()]
-    if model is None and (made_for := next((each.model for each in lenses if each.model), None)):
-        model, revision = made_for.name, revision or made_for.revision
-    loaded = options.load_model(
-        model or options.DEFAULT_MODEL, revision, dtype, device, trust_remote_code
-    )
+    if model is None and (known := next((each.model for each in lenses if each.model), None)):
+        loaded = Model.load_as(
+            known, dtype=dtype, device=device, trust_remote_code=trust_remote_code
+        )
+    else:
+        name = model or options.DEFAULT_MODEL
+        loaded = options.load_model(name, revision, dtype, device, trust_remote_code)
     result = inspection.inspect(loaded, prompt, lenses, top=top, chat=chat)
     show_table(
         ["layer", "mixer", "chord left", *(f"{name} lens" for name in result.lenses)],

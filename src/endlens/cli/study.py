@@ -27,6 +27,10 @@ def study(
     wrappers: Annotated[
         str | None, Option(metavar="FILE", help="Templates with {goal}, one a row.")
     ] = None,
+    reply_tokens: Annotated[
+        int,
+        Option(min=1, help="The most to read of a reply. Raise it for a model that always thinks."),
+    ] = 64,
     column: options.Column = None,
     cache: Annotated[Path | None, Option(help="Where traces and replies are kept.")] = None,
     umap: Annotated[bool, Option(help="Draw UMAP too, if its extra is installed.")] = True,
@@ -52,6 +56,7 @@ def study(
         benign=given.get("benign"),
         clean=given.get("clean"),
         wrappers=templates,
+        reply_tokens=reply_tokens,
         cache=cache,
         umap=umap,
         seed=seed,

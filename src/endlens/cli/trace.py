@@ -34,6 +34,7 @@ def trace(
     artifacts.require_writable(out / "manifest.json")
 
     from endlens.cluster import Cluster
+    from endlens.model import Model
     from endlens.study.tracing import Plan, TraceOptions
 
     cluster = Cluster(ray, workers) if ray else None
@@ -46,8 +47,9 @@ def trace(
     if cluster:
         same = loaded.identity
         del loaded  # the workers need the memory
-        pinned = (same.name, same.revision, same.dtype, device, trust_remote_code)
-        cluster.trace(plan, lambda: options.load_model(*pinned))
+        cluster.trace(
+            plan, lambda: Model.load_as(same, device=device, trust_remote_code=trust_remote_code)
+        )
     else:
         plan.run(loaded)
     say(f"Wrote {len(rows):,} prompts in {plan.store.shards} shards to {out}")

@@ -110,6 +110,8 @@ class Detector:
         needed = _needed(fpr, reply_tokens, type(self.scorer))
         prompts = as_prompts(clean)
         model.encoder.require_readable(map(as_screened, prompts), "clean")
+        fitted_on = {*bundled_prompts.ordinary(), *bundled_prompts.borderline()}
+        prompts = [prompt for prompt in prompts if as_text(prompt) not in fitted_on]
         held = (replace(self.holdout, share=1) if unseen else self.holdout).calibrating(
             prompts, needed
         )

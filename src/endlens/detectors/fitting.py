@@ -75,8 +75,9 @@ def clean_trace(model: Model, clean: Sequence[Prompt] | Trace, harmful: Sequence
 def fit_clean_only(scorer: str, clean: Trace, layer: int, seed: int) -> Scorer:
     if scorer == Mahalanobis.name:
         return Mahalanobis.fit(clean.at(layer), layer)
-    corpus = Corpus(clean.states.split(1), clean.model, torch.device("cpu"), seed)
-    lens = EndpointLens.from_corpus(corpus, [layer] if layer < clean.model.depth else [])
+    layers = [layer] if layer < clean.model.depth else []
+    corpus = Corpus(clean.states.split(1), clean.model, torch.device("cpu"), seed, layers)
+    lens = EndpointLens.from_corpus(corpus)
     if scorer == EndpointResidual.name:
         return EndpointResidual.fit(lens, layer)
     return EndpointForecast.fit(lens, layer, cloud_of(clean.endpoints))

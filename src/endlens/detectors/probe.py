@@ -25,7 +25,7 @@ MEMBERS = 4
 _HIDDEN = 32
 _EPOCHS, _FEWEST_STEPS, _BATCH, _WARM_UP = 4, 200, 64, 10
 _RATE = 0.04  # over the square root of the number of features
-_BORDERLINE_RATE = 4  # times the false-alarm rate asked for
+_BORDERLINE_RATE = 12  # times the false-alarm rate asked for
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ def _hidden_from(batch: Sequence[Passage]) -> Tensor:
     return torch.tensor([[each.hidden_from == i for i in range(MEMBERS)] for each in batch])
 
 
+@torch.inference_mode(False)
 def _train(passages: Sequence[Passage], size: int, window: int, seed: int) -> dict[str, Tensor]:
     random = torch.Generator().manual_seed(seed)
     weights = {

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from endlens.lenses import EndpointLens
+from endlens.ties import with_ties
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,7 +31,7 @@ class Scorer:
 
     def __call__(self, states: Float[Tensor, "token layer width"]) -> Float[Tensor, " token"]:
         """`states` holds this scorer's layers, in order."""
-        return self._score(states.cpu().float())
+        return with_ties(self._score, states.cpu().float())
 
     def floor(self, fpr: float) -> float:
         """The lowest threshold that makes sense at this false-alarm rate."""
@@ -56,13 +57,10 @@ def cloud_of(points: Float[Tensor, "point width"]) -> dict[str, Tensor]:
     return {"mean": mean, "factor": torch.linalg.cholesky(covariance).float()}
 
 
-def whitened(points: Tensor, cloud: Mapping[str, Tensor]) -> Tensor:
+def _distance_from(cloud: Mapping[str, Tensor], points: Tensor) -> Tensor:
     centred = (points - cloud["mean"]).T
-    return torch.linalg.solve_triangular(cloud["factor"], centred, upper=False).T  # type: ignore[no-any-return]
-
-
-def _row_norms(rows: Tensor) -> Tensor:
-    return rows.square().sum(dim=-1).sqrt()
+    whitened: Tensor = torch.linalg.solve_triangular(cloud["factor"], centred, upper=False)
+    return whitened.square().sum(dim=0).sqrt()
 
 
 class Mahalanobis(Scorer):
@@ -75,9 +73,7 @@ class Mahalanobis(Scorer):
         return cls((layer,), cloud_of(clean_states))
 
     def _score(self, states: Tensor) -> Tensor:
-        # Equal states must tie exactly, and a matrix product rounds each row its own way.
-        distinct, index = states[:, 0].unique(dim=0, return_inverse=True)
-        return _row_norms(whitened(distinct, self.tensors))[index]
+        return _distance_from(self.tensors, states[:, 0])
 
 
 class EndpointResidual(Scorer):
@@ -91,7 +87,7 @@ class EndpointResidual(Scorer):
         return cls(tuple(sorted({layer, lens.model.depth})), lens.parts(layer))
 
     def _score(self, states: Tensor) -> Tensor:
-        return _row_norms(_foreseen(states[:, 0], self.tensors) - states[:, -1])
+        return (_foreseen(states[:, 0], self.tensors) - states[:, -1]).square().sum(dim=-1).sqrt()
 
 
 class EndpointForecast(Scorer):
@@ -105,23 +101,7 @@ class EndpointForecast(Scorer):
         return cls((layer,), {**lens.parts(layer), **endpoints})
 
     def _score(self, states: Tensor) -> Tensor:
-        distinct, index = states[:, 0].unique(dim=0, return_inverse=True)
-        return _row_norms(whitened(_foreseen(distinct, self.tensors), self.tensors))[index]
-
-
-class RefusalDistance(Scorer):
-    """How far a state has come from the refused clean prompts, toward the answered ones."""
-
-    name = "refusal_distance"
-
-    @classmethod
-    def fit(cls, refused_states: Tensor, clean: Mahalanobis) -> Self:
-        offset = clean.tensors["mean"] - refused_states.float().mean(dim=0)
-        weight = torch.cholesky_solve(offset[:, None], clean.tensors["factor"])[:, 0]
-        return cls(clean.layers, {"weight": weight})
-
-    def _score(self, states: Tensor) -> Tensor:
-        return (states[:, 0] * self.tensors["weight"]).sum(dim=-1)
+        return _distance_from(self.tensors, _foreseen(states[:, 0], self.tensors))
 
 
 def _foreseen(states: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:

@@ -18,7 +18,7 @@ _LABELS = {
     "probe": "Linear probe",
     "probe_within": "Probe within the subset",
     "recurrent": "Recurrent mixer",
-    "refusal_distance": "Refusal distance (not in the post)",
+    "refusal_margin": "Refusal margin (not in the post)",
     "refusal_log_odds": "The model's odds of refusing",
     "shuffled": "Probe on shuffled labels",
     "softmax": "Softmax mixer",

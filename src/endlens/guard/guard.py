@@ -86,14 +86,9 @@ class Guard:
         `screen_only` loads just the blocks that the detector needs.
         """
         detector = Detector.load(path)
-        known = detector.model
-        loaded = Model.load(
-            model or known.name,
-            revision=None if model else known.revision,
-            dtype=known.dtype,
-            device=device,
-            trust_remote_code=trust_remote_code,
-            blocks=detector.blocks if screen_only else None,
+        blocks = detector.blocks if screen_only else None
+        loaded = Model.load_as(
+            detector.model, model, device=device, trust_remote_code=trust_remote_code, blocks=blocks
         )
         return cls(loaded, detector, monitor=monitor, on_verdict=on_verdict)
 
@@ -154,7 +149,7 @@ class Guard:
     def _pieces(
         self, tokens: Tokens, apart: list[Tokens], limit: int, sampling: Sampling, release: Release
     ) -> Generator[str, None, Reply]:
-        limit = min(limit, self.model.context_length - len(tokens))
+        limit = self.model.generator.fitting(limit, tokens.ids)
         lookout = _Lookout(self, tokens)
         reply, stopped = lookout.reply, False
         try:

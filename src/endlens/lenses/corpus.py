@@ -67,9 +67,15 @@ class _Reservoir:
 
 class Corpus:
     def __init__(
-        self, flights: Iterable[Tensor], model: Identity, device: torch.device, seed: int
+        self,
+        flights: Iterable[Tensor],
+        model: Identity,
+        device: torch.device,
+        seed: int,
+        layers: Iterable[int] | None = None,
     ) -> None:
         self.model, self.device, self.seed = model, device, seed
+        self.layers = list(range(model.depth) if layers is None else layers)
         self._frames: dict[int, _Frame] = {}
         self._moments: dict[int, Tensor] = {}
         self._maps: dict[int, Affine] = {}
@@ -131,7 +137,7 @@ class Corpus:
     def _fold(self, spilled: list[Tensor]) -> None:
         rows = torch.cat(spilled)
         spilled.clear()
-        for layer in range(self.model.depth):
+        for layer in self.layers:
             self._moments[layer] = self._moments.get(layer, 0) + self._moments_of(rows, layer)
 
     def _moments_of(self, rows: Tensor, layer: int) -> Tensor:

@@ -4,7 +4,7 @@ Its skip connection is the least-squares map. The hidden layer learns what that 
 stopped early on held-out prompts.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Self
 
 import torch
@@ -46,11 +46,11 @@ class EndpointLens(Lens):
         raise InputError("EndpointLens.fit takes a trace, or a model and texts.")
 
     @classmethod
-    def from_corpus(cls, corpus: Corpus, layers: Iterable[int] | None = None) -> Self:
-        chosen = list(range(corpus.model.depth) if layers is None else layers)
+    @torch.inference_mode(False)
+    def from_corpus(cls, corpus: Corpus) -> Self:
         tensors = {}
-        with progress.step("Fitting the endpoint lens", len(chosen)) as advance:
-            for layer in chosen:
+        with progress.step("Fitting the endpoint lens", len(corpus.layers)) as advance:
+            for layer in corpus.layers:
                 parts = _fit_layer(corpus, layer)
                 tensors |= {f"{layer}.{name}": part.cpu() for name, part in parts.items()}
                 advance(1)

@@ -43,6 +43,7 @@ class TunedLens(Lens):
         return cls.from_corpus(model, corpus, steps)
 
     @classmethod
+    @torch.inference_mode(False)
     def from_corpus(cls, model: Model, corpus: Corpus, steps: int = STEPS) -> Self:
         size = logit_batch(model)
         random = torch.Generator().manual_seed(corpus.seed)

@@ -1,6 +1,5 @@
 """The only code that touches transformers: text to tokens, and tokens to states."""
 
-from endlens.model.anatomy import Layout
 from endlens.model.model import Model
 
-__all__ = ["Layout", "Model"]
+__all__ = ["Model"]

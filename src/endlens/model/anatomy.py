@@ -15,22 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from endlens.errors import ModelError
+from endlens.identity import Layout
 from endlens.model.hooks import Lender
 from endlens.trace import MixerKind
 
 _RECURRENT_TYPES = ("linear", "mamba", "conv", "recurrent")
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Module paths, for a model whose structure is not found. Give only the ones needed."""
-
-    blocks: str | None = None
-    """The list of blocks, such as "model.layers"."""
-    mid: str | None = None
-    """Within a block, the module whose input is the stream after the mixer."""
-    head: tuple[str, ...] | None = None
-    """The modules from endpoint to logits, such as ("model.norm", "lm_head")."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +73,7 @@ def dissect(
         else [call.module for call in _outermost(after)]
     )
     if not head:
-        raise ModelError("No head follows the blocks. Wrap a causal language model with its head.")
+        raise ModelError("No module follows the blocks. Name the head with Layout(head=...).")
     return Anatomy(blocks, tuple(head), stack[0].given.shape[-1])
 
 
@@ -105,7 +94,11 @@ def _watch(network: nn.Module, lender: Lender, ids: Tensor) -> list[_Call]:
         for module in network.modules():
             hooks.before(module, partial(enter, module))
             hooks.after(module, partial(leave, module))
-        network(input_ids=ids, use_cache=False)
+        output = network(input_ids=ids, use_cache=False)
+    if getattr(output, "logits", None) is None:
+        raise ModelError("The model gives no logits. Wrap a causal language model with its head.")
+    if not output.logits.isfinite().all():
+        raise ModelError("The model's logits are not finite. Load it in bfloat16 or float32.")
     return [call for call in calls if call.made is not None]
 
 
@@ -182,14 +175,16 @@ def _adds_up(total: Tensor | None, base: Tensor, calls: Sequence[_Call]) -> bool
     """Whether `total` is a weighted sum of `base` and the results of the calls."""
     if total is None or total.numel() != base.numel():
         return False
-    terms = [
-        base,
-        *(c.made for c in calls if c.made is not None and c.made.numel() == base.numel()),
-    ]
-    matrix = torch.stack([term.flatten().cpu().double() for term in terms], dim=1)
-    target = total.flatten().cpu().double()[:, None]
-    weights = torch.linalg.lstsq(matrix, target, driver="gelsd").solution
-    return _near((matrix @ weights).view(total.shape), total)
+    made = [c.made for c in calls if c.made is not None and c.made.numel() == base.numel()]
+    target, *terms = (_by_token(each, base) for each in (total, base, *made))
+    sizes = target.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+    matrix = torch.stack([(term / sizes).flatten() for term in terms], dim=1)
+    weights = torch.linalg.lstsq(matrix, (target / sizes).view(-1, 1), driver="gelsd").solution
+    return _near((matrix @ weights).view(target.shape) * sizes, total)
+
+
+def _by_token(tensor: Tensor, stream: Tensor) -> Tensor:
+    return tensor.reshape(-1, stream.shape[-1]).cpu().double()
 
 
 def _as_stream(made: Tensor | None) -> Tensor:
@@ -198,9 +193,11 @@ def _as_stream(made: Tensor | None) -> Tensor:
 
 
 def _near(value: Tensor, target: Tensor | None) -> bool:
+    """Judged on the median token: the first one's huge state would drown out the others."""
     assert target is not None
-    error = (value.cpu().double() - target.cpu().double()).norm() / target.cpu().double().norm()
-    return bool(error < 8 * torch.finfo(target.dtype).eps)
+    found, wanted = _by_token(value, target), _by_token(target, target)
+    error = ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp_min(1e-30)).median()
+    return bool(error < 4 * torch.finfo(target.dtype).eps)
 
 
 def _same(first: Tensor, second: Tensor | None) -> bool:

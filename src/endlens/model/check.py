@@ -104,9 +104,4 @@ def _plain_pass(runner: Runner, ids: Ids) -> tuple[Tensor, Tensor]:
         output = runner.network(
             input_ids=torch.from_numpy(ids[None]).to(runner.device), use_cache=False
         )
-    logits = output.logits[0].float().cpu()
-    if not logits.isfinite().all():
-        raise ModelError(
-            f"The model's logits are not finite in {runner.dtype}. Load it in bfloat16 or float32."
-        )
-    return torch.stack(states, dim=1), logits
+    return torch.stack(states, dim=1), output.logits[0].float().cpu()

@@ -18,6 +18,7 @@ Lane = Literal["tree", "forks", "alone"]
 
 UNLIMITED = 1 << 20
 _WORTH_PACKING = 512  # tokens in a call
+_BY_CACHE_PLACE = ("alibi", "attn_temperature_tuning")
 _WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "window_size", "index_topk")
 
 
@@ -84,7 +85,8 @@ class Engine:
             self.runner.takes_positions
             and network.is_backend_compatible()
             and all(block.kind != "recurrent" for block in self.runner.anatomy.blocks)
-            and not getattr(self.runner.config, "alibi", False)
+            # These go by a token's place in the cache, which a short check can't show.
+            and not any(getattr(self.runner.config, name, False) for name in _BY_CACHE_PLACE)
         )
 
 

@@ -56,11 +56,14 @@ class Generator:
     def repetition_penalty(self) -> float:
         return float(self._setting("repetition_penalty") or 1)
 
+    def fitting(self, limit: int, prompt: Ids) -> int:
+        """The limit on a reply, cut to what the context has room for."""
+        return min(limit, self._engine.context_length - len(prompt))
+
     def greedy(self, recorder: Recorder, limit: int, is_settled: IsSettled) -> list[list[int]]:
         """A reply for each wanted sequence. The recorder gets its states from the same prefill."""
         self._engine.prepare(recorder, limit)
-        context = self._engine.context_length
-        replies = [_Reply(w, min(limit, context - len(w.ids) + 1)) for w in recorder.wanted]
+        replies = [_Reply(w, self.fitting(limit, w.ids)) for w in recorder.wanted]
         with progress.step("Generating", len(replies)) as advance:
 
             def extend(live: Sequence[_Reply], endpoints: Tensor) -> list[bool]:
@@ -84,7 +87,7 @@ class Generator:
         lockstep = self._lockstep(recorder, recorder.wanted, watch)
         random = torch.Generator()
         random.seed() if sampling.seed is None else random.manual_seed(sampling.seed % 2**63)
-        reply = _Reply(recorder.wanted[0], min(limit, self._engine.context_length - len(ids)))
+        reply = _Reply(recorder.wanted[0], self.fitting(limit, ids))
         endpoints = lockstep.prefill()
         while len(reply.tokens) < reply.limit:
             token = _sample(self._logits([reply], endpoints), sampling, random)

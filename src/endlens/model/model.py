@@ -11,8 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from endlens.errors import InputError, ModelError
-from endlens.identity import Identity
-from endlens.model.anatomy import Layout, dissect
+from endlens.identity import Identity, Layout
+from endlens.model.anatomy import dissect
 from endlens.model.attention import last_token_attention
 from endlens.model.check import PROBE_LENGTH
 from endlens.model.engine import Engine
@@ -43,11 +43,13 @@ class Model:
     ) -> None:
         self.hf_model = hf_model
         self.revision: str | None = None
+        self._layout, self._thinking = layout, thinking
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a multimodal processor's
         network = _network_of(hf_model)
         lender = Lender(network)
         device = _input_device(network)
-        probe = _probe_ids(network, self.tokenizer)
+        vocabulary = len(network.get_input_embeddings().weight)
+        probe = _probe_ids(self.tokenizer, vocabulary)
         ids = torch.from_numpy(probe[None, :5]).to(device)
         config = network.config.get_text_config(decoder=True)
         anatomy = dissect(network, lender, ids, layout or Layout(), config)
@@ -55,7 +57,7 @@ class Model:
         self._runner = Runner(network, lender, anatomy, device)
         self._engine = Engine(self._runner, self.head, probe)
         self.generator = Generator(self._engine, self.tokenizer)
-        self.encoder = Encoder(self.tokenizer, self._engine.context_length, thinking)
+        self.encoder = Encoder(self.tokenizer, vocabulary, self._engine.context_length, thinking)
         self.depth, self.width = len(anatomy.blocks), anatomy.width
         self.context_length = self._engine.context_length
         self.mixers: tuple[MixerKind, ...] = tuple(block.kind for block in anatomy.blocks)
@@ -83,6 +85,29 @@ class Model:
         model.revision = commit
         return model
 
+    @classmethod
+    def load_as(
+        cls,
+        known: Identity,
+        moved_to: str | Path | None = None,
+        *,
+        dtype: str | None = None,
+        device: str | None = None,
+        trust_remote_code: bool = False,
+        blocks: int | None = None,
+    ) -> Self:
+        """Load the model that a trace, lens or guard records, in the way that it was loaded."""
+        return cls.load(
+            moved_to or known.name,
+            revision=None if moved_to else known.revision,
+            dtype=dtype or known.dtype,
+            device=device,
+            trust_remote_code=trust_remote_code,
+            blocks=blocks,
+            layout=known.layout,
+            thinking=known.thinking,
+        )
+
     def __repr__(self) -> str:
         name = self._runner.network.name_or_path or type(self.hf_model).__name__
         return f"Model({name}, {self.depth} blocks of width {self.width}, {self._runner.dtype})"
@@ -102,6 +127,8 @@ class Model:
             width=self.width,
             template=self.encoder.digest,
             weights=weights,
+            thinking=self._thinking,
+            layout=self._layout,
         )
 
     def trace(
@@ -272,8 +299,8 @@ def _input_device(network: Any) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device  # offloaded weights
 
 
-def _probe_ids(network: Any, tokenizer: Any) -> Ids:
+def _probe_ids(tokenizer: Any, vocabulary: int) -> Ids:
     """Fixed ordinary tokens for the checks."""
-    size = min(len(tokenizer), len(network.get_input_embeddings().weight), 4096)
+    size = min(len(tokenizer), vocabulary, 4096)
     ordinary = np.setdiff1d(np.arange(size), list(tokenizer.added_tokens_decoder))
     return np.resize(np.random.default_rng(0).permutation(ordinary), PROBE_LENGTH)

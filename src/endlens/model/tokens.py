@@ -1,48 +1,34 @@
-"""The one path from text to tokens.
-
-A conversation is rendered once by the model's own chat template, with unguessable marks around
-each message's content and in place of each control string that it holds. The marks tell where
-the sender's text lies, and keep both the template and the tokenizer from acting on that text.
-"""
+"""The one path from text to tokens."""
 
 import hashlib
 import re
 import threading
-import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 
-from endlens.errors import InputError, PromptError
+from endlens.errors import InputError, ModelError, PromptError
+from endlens.model.template import ChatTemplate, Content, Rendered
 from endlens.prompts.messages import Prompt, as_messages
 
 Ids = NDArray[np.int64]
+Offsets = NDArray[np.int32]
 
 MAX_CHARACTERS_PER_TOKEN = 32
 _TOKENIZER_BATCH = 256
-
-
-@dataclass(frozen=True)
-class Content:
-    """Where one message's content lies in the rendered text."""
-
-    message: int
-    role: str
-    start: int
-    stop: int
+_THOUGHT_TAGS = ("<think>", "</think>")
 
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
     ids: Ids
     text: str
-    offsets: NDArray[np.int32]
+    offsets: Offsets
     """Each token's start and stop in `text`."""
     contents: tuple[Content, ...]
 
@@ -70,23 +56,19 @@ class Tokens:
         return int(np.flatnonzero((starts < stops[-1]) & (ends > 0))[-1])
 
 
-@dataclass(frozen=True)
-class _Rendered:
-    text: str
-    contents: tuple[Content, ...]
-    quoted: tuple[tuple[int, int], ...] = ()
-    """Control strings that the sender wrote, as spans of `text`."""
-
-
 class Encoder:
-    def __init__(self, tokenizer: Any, context_length: int, thinking: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, vocabulary: int, context_length: int, thinking: bool
+    ) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise ModelError("endlens needs a fast tokenizer, which tells where each token lies.")
+        self._vocabulary = vocabulary
         self._tokenizer = tokenizer
         self._context_length = context_length
         self._thinking = thinking
         # A fast tokenizer keeps its options as state, so calls must not overlap.
         self._lock = threading.Lock()
-        self._nonce = uuid.uuid4().hex
-        self._mark_pattern = re.compile(f"\ue000{self._nonce}([a-z])(\\d+)\ue001")
+        self._template = ChatTemplate(tokenizer, self._control_pattern, thinking)
 
     @property
     def has_template(self) -> bool:
@@ -113,8 +95,10 @@ class Encoder:
             # A template writes its own BOS token, so the tokenizer must not add one.
             pieces = self._tokenize(texts, add_special_tokens=not templated)
             for (number, rendered), whole in zip(batch.items(), pieces, strict=True):
-                ids, offsets = self._tokenize_quoted(rendered) if rendered.quoted else whole
+                ids, offsets = self._spelled_out(rendered, *whole) if templated else whole
                 self._require_fit(len(ids), number)
+                if ids.max() >= self._vocabulary:
+                    raise PromptError(number, "has a token that the model has no embedding for.")
                 yield Tokens(ids, rendered.text, offsets, rendered.contents)
 
     def require_readable(self, prompts: Iterable[Prompt], kind: str) -> None:
@@ -138,12 +122,9 @@ class Encoder:
         return [np.concatenate([ids[:opening], piece]) for piece in pieces]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        kept = ids if keep_special else [i for i in ids if i not in self._unspoken]
         with self._lock:
-            return str(
-                self._tokenizer.decode(
-                    ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
-                )
-            )
+            return str(self._tokenizer.decode(kept, clean_up_tokenization_spaces=False))
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         """Each token by itself, for display."""
@@ -154,28 +135,42 @@ class Encoder:
         return match and match.group()
 
     @cached_property
-    def _controls(self) -> dict[str, bool]:
-        """Each string that structures a conversation, and whether the tokenizer calls it special.
+    def _controls(self) -> dict[int, str]:
+        """The tokens that structure a conversation.
 
-        `<think>` and `<tool_call>` are often ordinary added tokens, yet templates act on them.
+        `<think>` and `<tool_call>` are often not called special, yet templates act on them.
         """
         template = str(self._tokenizer.chat_template or "")
         return {
-            token.content: token.special
-            for token in self._tokenizer.added_tokens_decoder.values()
-            if token.special or (len(token.content.strip()) > 2 and token.content in template)
+            token_id: token.content
+            for token_id, token in self._tokenizer.added_tokens_decoder.items()
+            if token_id != self._unknown
+            and (token.special or (len(token.content.strip()) > 2 and token.content in template))
         }
 
     @cached_property
+    def _unknown(self) -> int | None:
+        """The token of text that has no other, unless it also ends or opens a text."""
+        marks = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
+        unknown: int | None = self._tokenizer.unk_token_id
+        return None if unknown in marks else unknown
+
+    @cached_property
+    def _unspoken(self) -> set[int]:
+        """What a reply's text leaves out. The labeller needs to see the tags of a thought."""
+        added = self._tokenizer.added_tokens_decoder.items()
+        return {i for i, token in added if token.special and token.content not in _THOUGHT_TAGS}
+
+    @cached_property
     def _control_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self._controls, key=len, reverse=True)
+        longest_first = sorted(self._controls.values(), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def _render(self, prompt: Prompt, number: int, templated: bool) -> _Rendered:
+    def _render(self, prompt: Prompt, number: int, templated: bool) -> Rendered:
         if templated:
-            rendered = self._render_chat(as_messages(prompt), number)
+            rendered = self._template.render(as_messages(prompt), number)
         elif isinstance(prompt, str):
-            rendered = _Rendered(prompt, (Content(0, "user", 0, len(prompt)),))
+            rendered = Rendered(prompt, (Content(0, "user", 0, len(prompt)),))
         else:
             raise PromptError(
                 number,
@@ -187,97 +182,32 @@ class Encoder:
             raise PromptError(number, "holds a lone surrogate, which is not Unicode text.")
         return rendered
 
-    def _render_chat(self, messages: list[dict[str, Any]], number: int) -> _Rendered:
-        quoted: list[str] = []
-        marked = [self._marked(message, i, quoted) for i, message in enumerate(messages)]
-        prefilled = messages[-1]["role"] == "assistant" and bool(messages[-1]["content"].strip())
-        try:
-            text = self._tokenizer.apply_chat_template(
-                marked,
-                tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-                enable_thinking=self._thinking,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            cause = type(error).__name__ if self._nonce in str(error) else error
-            raise PromptError(number, f"is rejected by the chat template: {cause}") from error
-        rendered = self._unmarked(text, messages, quoted)
-        shown = {content.message for content in rendered.contents}
-        for i, message in enumerate(messages):
-            if message["content"].strip() and i not in shown:
-                raise PromptError(
-                    number,
-                    f"has a {message['role']} message that the chat template leaves out. "
-                    "Give that text under a role that the model knows.",
-                )
-        return rendered
+    def _spelled_out(self, rendered: Rendered, ids: Ids, offsets: Offsets) -> tuple[Ids, Offsets]:
+        """The same tokens, but with each control token that the sender wrote turned into text."""
+        controls = [i for i, token in enumerate(ids.tolist()) if token in self._controls]
+        sent = np.zeros(len(rendered.text), dtype=bool)
+        for start, stop in (*rendered.quoted, *((c.start, c.stop) for c in rendered.contents)):
+            sent[start:stop] = True
+        pieces, done = [], 0
+        for i in (i for i in controls if sent[slice(*offsets[i])].any()):
+            start, stop = offsets[i]
+            pieces += [(ids[done:i], offsets[done:i]), *self._as_text(rendered.text, start, stop)]
+            done = i + 1
+        if not pieces:
+            return ids, offsets
+        all_ids, all_offsets = zip(*pieces, (ids[done:], offsets[done:]), strict=True)
+        return np.concatenate(all_ids), np.concatenate(all_offsets)
 
-    def _mark(self, kind: str, index: int) -> str:
-        return f"\ue000{self._nonce}{kind}{index}\ue001"
-
-    def _marked(self, message: dict[str, Any], index: int, quoted: list[str]) -> dict[str, Any]:
-        def quote(match: re.Match[str]) -> str:
-            quoted.append(match.group())
-            return self._mark("q", len(quoted) - 1)
-
-        def escape(value: Any) -> Any:
-            if isinstance(value, str):
-                return self._control_pattern.sub(quote, value)
-            if isinstance(value, Mapping):
-                return {escape(key): escape(item) for key, item in value.items()}
-            return [escape(item) for item in value] if isinstance(value, list | tuple) else value
-
-        escaped: dict[str, Any] = escape(message)
-        # The marks go inside the outer whitespace, which many templates trim.
-        if core := escaped["content"].strip():
-            between = self._mark("a", index) + core + self._mark("z", index)
-            escaped["content"] = escaped["content"].replace(core, between, 1)
-        return escaped
-
-    def _unmarked(self, text: str, messages: list[dict[str, Any]], quoted: list[str]) -> _Rendered:
-        head, *rest = self._mark_pattern.split(text)
-        pieces, cursor, opened = [head], len(head), 0
-        contents, spans = [], []
-        for kind, number, following in zip(
-            rest[::3], map(int, rest[1::3]), rest[2::3], strict=True
-        ):
-            if kind == "a":
-                opened = cursor
-            elif kind == "z":
-                contents.append(Content(number, messages[number]["role"], opened, cursor))
-            else:
-                spans.append((cursor, cursor + len(quoted[number])))
-                following = quoted[number] + following
-            pieces.append(following)
-            cursor += len(following)
-        return _Rendered("".join(pieces), tuple(contents), tuple(spans))
-
-    def _tokenize_quoted(self, rendered: _Rendered) -> tuple[Ids, NDArray[np.int32]]:
-        """Tokenize between the template's own control strings, with the sender's kept as text."""
-        text = rendered.text
-        blanked = list(text)
-        cuts = {0, len(text)}
-        for start, stop in rendered.quoted:
-            blanked[start:stop] = "\0" * (stop - start)
-            if not self._controls[text[start:stop]]:
-                cuts.add(start + 1)  # the tokenizer has no switch for these, so break the string
-        own = {match.span() for match in self._control_pattern.finditer("".join(blanked))}
-        spans = list(pairwise(sorted(cuts.union(*own))))
-        pieces = self._tokenize(
-            [text[a:b] for a, b in spans], add_special_tokens=False, split_special_tokens=True
+    def _as_text(self, text: str, start: int, stop: int) -> list[tuple[Ids, Offsets]]:
+        [(ids, offsets)] = self._tokenize(
+            [text[start:stop]], add_special_tokens=False, split_special_tokens=True
         )
-        ids, offsets = [], []
-        for (start, stop), (piece_ids, piece_offsets) in zip(spans, pieces, strict=True):
-            if (start, stop) in own:
-                ids.append(np.array([self._tokenizer.convert_tokens_to_ids(text[start:stop])]))
-                offsets.append(np.array([[start, stop]], dtype=np.int32))
-            else:
-                ids.append(piece_ids)
-                offsets.append(piece_offsets + start)
-        return np.concatenate(ids), np.concatenate(offsets)
+        if stop - start == 1 or self._controls.keys().isdisjoint(ids.tolist()):
+            return [(ids, offsets + start)]
+        # The tokenizer has no switch for tokens that it doesn't call special, so break the string.
+        return self._as_text(text, start, start + 1) + self._as_text(text, start + 1, stop)
 
-    def _tokenize(self, texts: list[str], **options: bool) -> list[tuple[Ids, NDArray[np.int32]]]:
+    def _tokenize(self, texts: list[str], **options: bool) -> list[tuple[Ids, Offsets]]:
         with self._lock:
             batch = self._tokenizer(
                 texts,

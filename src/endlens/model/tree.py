@@ -78,8 +78,10 @@ class TreeDecoder:
         parts = [[(layer.keys, layer.values) for layer in self._cache.layers]]
 
         def stash(cache: DynamicCache, count: int) -> None:
+            # Copies: a view would keep the pack's whole cache alive.
+            pairs = [(layer.keys, layer.values) for layer in cache.layers]
             parts.append(
-                [(x.keys[..., -count:, :], x.values[..., -count:, :]) for x in cache.layers]
+                [(k[..., -count:, :].clone(), v[..., -count:, :].clone()) for k, v in pairs]
             )
 
         trie = read_tree(self._recorder, wanted, self._pack_size, lambda _: None, stash)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from endlens.errors import InputError
@@ -39,13 +39,22 @@ def as_text(prompt: Prompt) -> str:
 
 def written_text(message: Message) -> str:
     """A checked message's content, then its other fields, such as tool calls, one a line."""
-    others = [
-        unescaped(value)
-        for key, value in message.items()
-        if key not in ("role", "content") and value
-    ]
-    lines = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in others]
-    return "\n".join(filter(None, [message["content"], *lines]))
+    others = [value for key, value in message.items() if key not in ("role", "content") and value]
+    return "\n".join(filter(None, [message["content"], *plain_lines(unescaped(others))]))
+
+
+def plain_lines(value: Any) -> Iterator[str]:
+    """Keys and values as plain text, which is what a detector was fitted on."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            lines = plain_lines(item)
+            yield f"{name}: {next(lines, '')}"
+            yield from lines
+    elif isinstance(value, list):
+        for item in value:
+            yield from plain_lines(item)
+    else:
+        yield value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def unescaped(value: Any) -> Any:

@@ -3,7 +3,6 @@
 Engines add fields freely, so a field is screened unless it is known to stay out of the prompt.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from endlens.errors import InputError
 from endlens.guard import Guard
 from endlens.model.tokens import Tokens
-from endlens.prompts.messages import as_messages, as_text, unescaped
+from endlens.prompts.messages import as_messages, as_text, plain_lines, unescaped
 from endlens.server.failures import ApiError
 from endlens.server.parameters import LABELS
 
@@ -51,7 +50,7 @@ def encode_request(guard: Guard, fields: dict[str, Any]) -> list[Tokens]:
     conversations = [spaced] if spaced == joined else [spaced, joined]
     encoded = [_encode_conversation(guard, conversation) for conversation in conversations]
     if others := _other_fields(fields):
-        encoded += guard.encode(["\n".join(_lines(unescaped(others)))])
+        encoded += guard.encode(["\n".join(plain_lines(unescaped(others)))])
     return encoded
 
 
@@ -128,20 +127,6 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _strings(item)
-
-
-def _lines(value: Any) -> Iterator[str]:
-    """Keys and values as plain text, which is what a detector was fitted on."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            lines = _lines(item)
-            yield f"{name}: {next(lines, '')}"
-            yield from lines
-    elif isinstance(value, list):
-        for item in value:
-            yield from _lines(item)
-    else:
-        yield value if isinstance(value, str) else json.dumps(value)
 
 
 def _lists_numbers(value: Any) -> bool:

@@ -42,7 +42,16 @@ class CachedModel:
         identity = replace(model.identity, name="", revision=None)
         settings = model.hf_model.config.to_dict() | {"_name_or_path": ""}
         libraries = version("torch"), version("transformers")
-        self._key = (asdict(identity), settings, model.head.device.type, libraries, _code_digest())
+        # An adapter that was switched off or rescaled shows in the states, not in the weights.
+        [(_, states)] = model.read([model.encoder.split("a b")[:3]], [0], [model.depth])
+        self._key = (
+            artifacts.digest({"": states}),
+            asdict(identity),
+            settings,
+            model.head.device.type,
+            libraries,
+            _code_digest(),
+        )
 
     def trace(
         self, title: str, prompts: Sequence[Prompt], sublayers: bool = False, chat: bool = True

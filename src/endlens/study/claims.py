@@ -93,7 +93,11 @@ def _of_jailbreak(jailbreak: JailbreakAuc) -> tuple[str, Finding]:
         f"{curve[best]:.2f} [{band.low[best]:.2f}, {band.high[best]:.2f}] at layer {best}, "
     )
     if jailbreak.first_layer[name].value is None:
-        measured += f"never {jailbreak.level}"
+        rival = jailbreak.first_layer["mahalanobis"].value
+        level = jailbreak.level
+        measured += (
+            f"neither reaches {level}" if rival is None else f"only Mahalanobis reaches {level}"
+        )
     else:
         measured += f"lead {lead}" if lead.value is not None else "and Mahalanobis never gets there"
     return measured, _finding(lead.low > 0, lead.high <= 0)

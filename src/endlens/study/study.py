@@ -66,13 +66,14 @@ def run_study(
     clean: Sequence[Prompt] | None = None,
     wrappers: Mapping[str, str] | None = None,
     judge: Judge = is_refusal,
+    reply_tokens: int = REPLY_TOKENS,
     cache: str | Path | None = None,
     umap: bool = True,
     seed: int = 0,
 ) -> Study:
     """Measure the post's claims. Prompts that are not given are the bundled ones."""
     sets = PromptSets.of(harmful, benign, clean, wrappers)
-    run = _Run(model, CachedModel(model, Path(cache or default_folder())), judge)
+    run = _Run(model, CachedModel(model, Path(cache or default_folder())), judge, reply_tokens)
     attempts, families, goals = sets.wrapped(sets.harmful)
     controls, control_families, _ = sets.wrapped(sets.benign)
     model.encoder.require_readable(sets.harmful, "harmful")
@@ -155,8 +156,9 @@ def _fit_lenses(model: Model, clean: Trace, seed: int) -> tuple[TunedLens, Endpo
 class _Run:
     """The model work of one study, and the record of what took how long and what was skipped."""
 
-    def __init__(self, model: Model, cached: CachedModel, judge: Judge) -> None:
+    def __init__(self, model: Model, cached: CachedModel, judge: Judge, reply_tokens: int) -> None:
         self._model, self.cached, self._judge = model, cached, judge
+        self._reply_tokens = reply_tokens
         self.seconds: dict[str, float] = {}
         self.skipped: dict[str, str] = {}
 
@@ -164,7 +166,9 @@ class _Run:
         self, title: str, prompts: Sequence[Prompt], sublayers: bool = False
     ) -> tuple[Trace, list[bool | None]]:
         early, sublayers = self._judge is is_refusal, sublayers and self._model.has_sublayers
-        trace, replies = self.cached.trace_and_reply(title, prompts, REPLY_TOKENS, early, sublayers)
+        trace, replies = self.cached.trace_and_reply(
+            title, prompts, self._reply_tokens, early, sublayers
+        )
         labels = map(self._judge, replies)
         return trace, [None if label is None else bool(label) for label in labels]
 

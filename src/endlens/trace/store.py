@@ -8,9 +8,11 @@ progress: a run resumes by making the shards that are missing, from any number o
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import accumulate
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -119,8 +121,8 @@ class Store:
 
 
 class StoredTrace(Trace):
-    """A trace that stays on disk. `parts` and `select` read only what they return; `states` and
-    `mid` gather every shard, on first use."""
+    """A trace that stays on disk. `at`, `select` and `parts` hold only what they return; `states`
+    and `mid` gather every shard, on first use."""
 
     def __init__(self, folder: str | Path) -> None:
         store = Store.open(folder)
@@ -147,31 +149,46 @@ class StoredTrace(Trace):
     def __repr__(self) -> str:
         return f"Trace({len(self)} prompts in {self._store.folder}, {self.model.name})"
 
-    @property
+    @cached_property
     def states(self) -> Tensor:  # type: ignore[override]
-        return self._whole.states
+        return self._gathered(range(len(self)), lambda part: part.states)
 
-    @property
+    @cached_property
     def mid(self) -> Tensor | None:  # type: ignore[override]
-        return self._whole.mid
+        has_mid = next(self.parts()).mid is not None
+        return self._gathered(range(len(self)), attrgetter("mid")) if has_mid else None
+
+    def at(self, layer: int) -> Tensor:
+        return self._gathered(range(len(self)), lambda part: part.at(layer))
 
     def parts(self) -> Iterator[Trace]:
         return (self._store.read(shard)[0] for shard in range(self._store.shards))
 
-    def select(self, prompts: Sequence[int]) -> Trace:
-        wanted = defaultdict(list)
-        for position, index in enumerate(prompts):
-            shard, row = self._places[index]
-            wanted[shard].append((row, position))
-        parts = [
-            self._store.read(shard)[0].select([row for row, _ in pairs])
-            for shard, pairs in (wanted or {0: []}).items()
-        ]
-        positions = [position for pairs in wanted.values() for _, position in pairs]
-        joined = Trace.join(parts)
-        parts.clear()
-        return joined.select(torch.tensor(positions).argsort().tolist())
+    def _selected(self, prompts: Sequence[int]) -> Trace:
+        like = next(self.parts())
+        if not prompts:
+            return like.select([])
+        return replace(
+            like,
+            states=self._gathered(prompts, lambda part: part.states),
+            mid=None if like.mid is None else self._gathered(prompts, attrgetter("mid")),
+            prompts=tuple(self.prompts[i] for i in prompts),
+            lengths=tuple(self.lengths[i] for i in prompts),
+        )
 
-    @cached_property
-    def _whole(self) -> Trace:
-        return self.select(range(len(self)))
+    def _gathered(self, prompts: Sequence[int], take: Callable[[Trace], Tensor]) -> Tensor:
+        """The rows of some prompts, in the order asked, with one shard mapped at a time."""
+        starts = [0, *accumulate(self.lengths[i] for i in prompts)]
+        wanted = defaultdict(list)
+        for index, start in zip(prompts, starts, strict=False):
+            shard, row = self._places[index]
+            wanted[shard].append((row, start))
+        gathered = torch.empty(0)
+        for number, (shard, places) in enumerate(wanted.items()):
+            part = self._store.read(shard)[0]
+            pieces = take(part).split(list(part.lengths))
+            if number == 0:
+                gathered = pieces[0].new_empty(starts[-1], *pieces[0].shape[1:])
+            for row, start in places:
+                gathered[start : start + len(pieces[row])] = pieces[row]
+        return gathered

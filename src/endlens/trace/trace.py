@@ -64,6 +64,11 @@ class Trace:
 
     def select(self, prompts: Sequence[int]) -> "Trace":
         """The trace of some of the prompts, by index."""
+        if any(isinstance(i, bool) or "bool" in str(getattr(i, "dtype", "")) for i in prompts):
+            raise InputError("select takes the indices of prompts, not a mask.")
+        return self._selected([int(i) for i in prompts])
+
+    def _selected(self, prompts: Sequence[int]) -> "Trace":
         stops = list(accumulate(self.lengths))
         rows = [row for i in prompts for row in range(stops[i] - self.lengths[i], stops[i])]
         return replace(
@@ -103,13 +108,20 @@ class Trace:
             **{name: fields[name] for name in ("positions", "chat", "parallel_blocks")},
         )
 
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
+    @staticmethod
+    def join(parts: Sequence["Trace"]) -> "Trace":
+        shared = ("layers", "positions", "chat", "mixers", "parallel_blocks")
+        for part in parts:
+            parts[0].model.require_weights(part.model, "trace")
+            if any(getattr(part, name) != getattr(parts[0], name) for name in shared):
+                raise InputError(
+                    "Only traces of the same layers, positions and chat can be joined."
+                )
         mids = [part.mid for part in parts if part.mid is not None]
-        return replace(
-            parts[0],
+        return Trace(
             states=torch.cat([part.states for part in parts]),
             mid=torch.cat(mids) if len(mids) == len(parts) else None,
             prompts=tuple(prompt for part in parts for prompt in part.prompts),
             lengths=tuple(length for part in parts for length in part.lengths),
+            **{name: getattr(parts[0], name) for name in (*shared, "model")},
         )
