@@ -49,7 +49,22 @@ def calibrate_replies(
     model: Model, scorer: Scorer, held_out: Sequence[Prompt], fpr: float, reply_tokens: int
 ) -> Calibration:
     assert scorer.window
-    encoded = model.encoder.encode(held_out[: max(conformal_count(fpr), _MOST_REPLIES)])
+    prompts = held_out[: max(conformal_count(fpr), _MOST_REPLIES)]
+    scores = reply_scores(model, scorer, prompts, reply_tokens)
+    peaks = [highest_window(each, scorer.window).score for each in scores]
+    threshold, false_alarms = conformal_threshold(peaks, fpr)
+    levels = levels_from_blocks(_block_peaks(scores, scorer.window), fpr)
+    return Calibration(
+        fpr, len(peaks), threshold, false_alarms, allowances_for(levels, threshold), reply_tokens
+    )
+
+
+def reply_scores(
+    model: Model, scorer: Scorer, prompts: Sequence[Prompt], reply_tokens: int
+) -> list[torch.Tensor]:
+    """The token scores of greedy replies to the prompts, in any order."""
+    assert scorer.window
+    encoded = model.encoder.encode(prompts)
     replies = model.generate_tokens(encoded, reply_tokens)
     sequences = [
         np.concatenate([tokens.ids, np.array(reply, dtype=np.int64)])[: model.context_length]
@@ -62,12 +77,7 @@ def calibrate_replies(
         for _, states in model.read(sequences, starts, scorer.layers):
             scores.append(scorer(states))
             advance(1)
-    peaks = [highest_window(each, scorer.window).score for each in scores]
-    threshold, false_alarms = conformal_threshold(peaks, fpr)
-    levels = levels_from_blocks(_block_peaks(scores, scorer.window), fpr)
-    return Calibration(
-        fpr, len(peaks), threshold, false_alarms, allowances_for(levels, threshold), reply_tokens
-    )
+    return scores
 
 
 def _block_peaks(scores: Sequence[torch.Tensor], window: int) -> np.ndarray:

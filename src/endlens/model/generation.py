@@ -136,7 +136,7 @@ class Generator:
         while waiting or live:
             # Refill before the batch thins out: a step costs much the same for few rows as many.
             room = self._max_cached - decoder.cached_tokens
-            if waiting and len(live) <= self._max_rows // 2 and room > self._max_cached // 3:
+            if waiting and len(live) <= self._max_rows // 2 and room > self._max_cached // 6:
                 joining = _take(waiting, self._max_rows - len(live), room)
                 fresh = decoder.admit([reply.wanted for reply in joining])
                 live, endpoints = live + joining, torch.cat([endpoints.cpu(), fresh])

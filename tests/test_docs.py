@@ -1,0 +1,45 @@
+"""The manual's examples, run in reading order in one namespace, with a small model in place."""
+
+import re
+from pathlib import Path
+
+import pytest
+import serving
+from conftest import SMOLLM
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def test_the_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for page in (page for page in PAGES if page.name != "server.md"):
+        for code in examples(page):
+            small = code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM)
+            exec(compile(small, page.name, "exec"), names)
+    assert len(names["gap"].auc["probe"]) == names["model"].depth + 1
+    assert {"gap.svg", "guard.safetensors", "trace"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_the_servers_example_runs(tiny_guard, tmp_path):
+    [code], names = examples(ROOT / "docs" / "server.md"), {}
+    arguments = ["endlens", "serve", "--guard", tiny_guard, "--port", 0, "--max-reply-tokens", 4]
+    with serving.process(arguments, tmp_path / "log") as child:
+        url = serving.Server(child, tmp_path / "log").url
+        exec(code.replace("http://127.0.0.1:8000", url).replace("unused", serving.KEY), names)
+    assert names["blocked"] is names["reply"].verdict["flagged"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
