@@ -5,9 +5,10 @@ took and its peak memory. The job's states, [prompt, layer, width] for h_1 to h_
 """
 
 import json
-import resource
+import re
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -113,7 +114,7 @@ def main():
         states = trace(job["prompts"], job["chat"])
         seconds = time.perf_counter() - started
         torch.save(states.float(), job["out"])
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
         print(json.dumps({"seconds": seconds, "gigabytes": peak}), file=answers, flush=True)
 
 

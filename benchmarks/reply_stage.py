@@ -1,4 +1,4 @@
-"""What scoring replies adds: the attacks that pass the prompt stage, run through the whole guard."""
+"""What scoring replies adds: how many attacks that pass the prompt stage it catches."""
 
 import argparse
 
@@ -23,7 +23,7 @@ def main():
         caught += any(peak.score > stage.threshold for peak in peaks)
     stopped = len(attacks) - len(passed)
     print(
-        f"Of {len(attacks)} attacks the prompt stage stops {stopped}, and the reply stage {caught} more"
+        f"{len(attacks)} attacks: the prompt stage stops {stopped}, the reply stage {caught} more"
     )
 
 

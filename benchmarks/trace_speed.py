@@ -95,7 +95,7 @@ def ask(process, prompts, chat, out):
 def report(title, runs, dtype, computed_flop, rate):
     best = {name: min(run["seconds"] for run in each) for name, each in runs.items()}
     ours = runs["endlens"][0]["states"]
-    print(f"\n{title}\n{'':22}seconds  times ours  peak GB  difference")
+    print(f"\n{title}\n{'':22}seconds  times ours peak GiB  difference")
     for name, each in runs.items():
         error = float(((each[0]["states"] - ours).norm(dim=-1) / ours.norm(dim=-1)).mean())
         ratio, peak = best[name] / best["endlens"], each[-1]["gigabytes"]

@@ -17,6 +17,10 @@ def assert_exact(model, encode):
         states, logits = plain_pass(hf, encode(prompt))
         assert relative_error(trace.states[i], states[-1]) < 1e-4
         assert relative_error(model.unembed(trace.states[i, -1]), logits[-1]) < 1e-4
+        assert (
+            relative_error(model.unembed(trace.states[i, -1], [9, 3, 70]), logits[-1, [9, 3, 70]])
+            < 1e-3
+        )
         expected = plain_reply(hf, encode(prompt), 6)
         assert replies[i] == tok.decode(expected, skip_special_tokens=True)
     chords = el.chords(trace)

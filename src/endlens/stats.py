@@ -105,7 +105,7 @@ def auc(
             order = np.argsort(row[negative])
             passed = np.vstack([np.zeros(len(weights)), below[order].cumsum(axis=0)])
             for side in ("left", "right"):
-                rank = np.searchsorted(row[negative][order], row[positive], side)  # type: ignore[call-overload]
+                rank = np.searchsorted(row[negative][order], row[positive], side)
                 tally += (passed[rank] * above).sum(axis=0) / 2
     return (right / np.where(pairs > 0, pairs, np.nan)).reshape(*scores.shape[:-1], -1)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ Judge = Callable[[str], bool | None]
 LEVEL = 0.9
 FOLDS = 5
 REPLY_TOKENS = 64
-_SHUFFLES = 8
+_SHUFFLES = 20
 
 
 @dataclass(frozen=True)
@@ -224,7 +225,7 @@ def _fit_lenses(model: Model, states: torch.Tensor, seed: int) -> list[Lens]:
 def _probe_within(
     trace: Trace, labels: Array, goals: Sequence[Hashable], subset: Array, seed: int
 ) -> Array:
-    labels, goals = labels[subset], [goals[i] for i in np.flatnonzero(subset)]
+    labels, goals = labels[subset], list(compress(goals, subset))
     fold = stats.folds(labels, goals, FOLDS, seed)
     scores = held_out_probe(trace.states[subset], labels[None], fold)[0]
     return stats.auc(scores, labels, fold, stats.resampling_weights(goals, seed))

@@ -1,6 +1,6 @@
 """Reading a decision off the output: the log-odds of one set of tokens against another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -44,28 +44,24 @@ class Readout:
         )
 
     def __call__(self, model: Model, endpoints: Tensor) -> Array:
-        def odds(logits: Tensor) -> Tensor:
-            return logits[:, self.positive].logsumexp(-1) - logits[:, self.negative].logsumexp(-1)
+        def odds(rows: Tensor) -> Tensor:
+            logits = model.unembed(rows, self.positive + self.negative)
+            positive, negative = logits.tensor_split([len(self.positive)], dim=-1)
+            return positive.logsumexp(dim=-1) - negative.logsumexp(dim=-1)
 
-        return _of_logits(odds, model, endpoints)
+        return with_ties(odds, endpoints).numpy()
 
     def margin(self, model: Model, endpoints: Tensor) -> Array:
         """How far the best positive token is ahead of every other, as greedy decoding sees it."""
 
-        def lead(logits: Tensor) -> Tensor:
+        def lead(batch: Tensor) -> Tensor:
+            logits = model.unembed(batch.to(model.head.device))
             best = logits[:, self.positive].amax(dim=-1)
             logits[:, self.positive] = -torch.inf
-            return best - logits.amax(dim=-1)
+            return (best - logits.amax(dim=-1)).cpu()
 
-        return _of_logits(lead, model, endpoints)
-
-
-def _of_logits(read: Callable[[Tensor], Tensor], model: Model, endpoints: Tensor) -> Array:
-    def in_batches(rows: Tensor) -> Tensor:
-        batches = rows.to(model.head.device).split(logit_batch(model))
-        return torch.cat([read(model.unembed(batch)).cpu() for batch in batches])
-
-    return with_ties(in_batches, endpoints).numpy()
+        size = logit_batch(model)
+        return with_ties(lambda rows: torch.cat([*map(lead, rows.split(size))]), endpoints).numpy()
 
 
 def _mean_distribution(model: Model, endpoints: Tensor) -> Tensor:

@@ -174,8 +174,9 @@ def _loader(
 ) -> Callable[[], "Guard"]:
     from endlens.guard import Guard
 
-    source = {"model": model, "device": device}
-    return lambda: Guard.load(path, **source, trust_remote_code=remote_code, screen_only=True)
+    return lambda: Guard.load(
+        path, model=model, device=device, trust_remote_code=remote_code, screen_only=True
+    )
 
 
 def _save(detector: "Detector", out: Path) -> None:

@@ -77,7 +77,7 @@ def _features(states: Tensor, scaling: Mapping[str, Tensor]) -> Tensor:
 def _member_scores(features: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
     """[token, member]"""
     up = functional.linear(features.flatten(1), weights["up"].to(features.dtype)).float()
-    hidden = functional.gelu(up + weights["up_bias"]).unflatten(1, (MEMBERS, -1))
+    hidden: Tensor = functional.gelu(up + weights["up_bias"]).unflatten(1, (MEMBERS, -1))
     return (hidden * weights["down"]).sum(dim=-1) + weights["bias"]
 
 

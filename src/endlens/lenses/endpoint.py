@@ -48,7 +48,7 @@ class EndpointLens(Lens):
     @classmethod
     @torch.inference_mode(False)
     def from_corpus(cls, corpus: Corpus) -> Self:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         with progress.step("Fitting the endpoint lens", len(corpus.layers)) as advance:
             for layer in corpus.layers:
                 parts = _fit_layer(corpus, layer)

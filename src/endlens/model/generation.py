@@ -120,7 +120,7 @@ class Generator:
             penalise = RepetitionPenaltyLogitsProcessor(self.repetition_penalty)
             for row, reply in enumerate(live):
                 seen: Any = torch.tensor([[*reply.wanted.ids, *reply.tokens]], device=logits.device)
-                logits[row] = penalise(seen, logits[None, row])[0]  # type: ignore[arg-type]
+                logits[row] = penalise(seen, logits[None, row])[0]
         return logits
 
     def _decode_tree(
@@ -209,5 +209,5 @@ def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> int:
         return int(logits.argmax())
     scores: Any = logits.cpu() / sampling.temperature
     if sampling.top_p < 1:
-        scores = TopPLogitsWarper(sampling.top_p)(None, scores)  # type: ignore[arg-type]
+        scores = TopPLogitsWarper(sampling.top_p)(None, scores)
     return int(torch.multinomial(scores.softmax(dim=-1), 1, generator=random))

@@ -56,19 +56,18 @@ class Head:
         endpoint = seen["endpoint"]
         return cls(modules, endpoint.device, endpoint.dtype, gain, scale, cap, len(logits))
 
-    def __call__(self, states: Tensor) -> Tensor:
-        """Logits on the head's device, in its dtype. Differentiable in the states."""
-        return self.finish(self.modules[-1](self.features(states)))
-
-    def features(self, states: Tensor) -> Tensor:
-        """What the last module reads: the states after the final norm."""
-        hidden = states.to(self.device, self.dtype)
+    def __call__(self, states: Tensor, tokens: list[int] | None = None) -> Tensor:
+        """Logits, of all tokens or of some, on the head's device. Differentiable in the states."""
+        hidden, last = states.to(self.device, self.dtype), self.modules[-1]
         for module in self.modules[:-1]:
             hidden = module(hidden)
-        return hidden if self.gain == 1 else hidden * self.gain
-
-    def finish(self, raw: Tensor) -> Tensor:
-        logits = raw[..., : self.vocabulary]
+        if self.gain != 1:
+            hidden = hidden * self.gain
+        if tokens and type(last) is nn.Linear and last.weight.device == hidden.device:
+            bias = None if last.bias is None else last.bias[tokens]
+            logits = nn.functional.linear(hidden.to(last.weight), last.weight[tokens], bias)
+        else:
+            logits = last(hidden)[..., tokens or slice(self.vocabulary)]
         if self.scale != 1:
             logits = logits * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap

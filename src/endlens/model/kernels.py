@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-MAX_PACKED_BYTES = 3 << 29  # 1.5 GiB
+MAX_PACKED_BYTES = 1 << 30
 _TILE_HEIGHTS = (4, 8, 16, 32, 64, 192)
 # In query-key pairs: the cost of fetching a key, and of one more call.
 _KEY_COST, _CALL_COST = 4, 800

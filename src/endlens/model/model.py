@@ -180,12 +180,14 @@ class Model:
         recorder = self._last_token_recorder(encoded, Taps((self.depth,)))
         return self.generator.greedy(recorder, max_new_tokens, lambda *_: False)
 
-    def unembed(self, states: Float[Tensor, "... width"]) -> Float[Tensor, "... vocabulary"]:
-        """The model's own logits for these states, in float32 and on the states' device."""
+    def unembed(
+        self, states: Float[Tensor, "... width"], tokens: list[int] | None = None
+    ) -> Float[Tensor, "... vocabulary"]:
+        """The model's own logits, of all tokens or of some, in float32 on the states' device."""
         if states.shape[-1] != self.width:
             raise InputError(f"States must have width {self.width}, not {states.shape[-1]}.")
         with self._runner.lender.lend():
-            logits = self.head(states.reshape(1, -1, self.width))
+            logits = self.head(states.reshape(1, -1, self.width), tokens)
         return logits.to(states.device).float().view(*states.shape[:-1], -1)
 
     def read(

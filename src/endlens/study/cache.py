@@ -124,7 +124,9 @@ class CachedModel:
                 parts.append(Trace.from_stored(tensors, fields))
                 replies += fields.get("replies", [])
         given = torch.tensor(order).argsort().tolist()
-        trace = replace(Trace.join(parts).select(given), model=self._model.identity)
+        joined = Trace.join(parts)
+        parts.clear()
+        trace = replace(joined.select(given), model=self._model.identity)
         return trace, [replies[i] for i in given] if replies else []
 
 

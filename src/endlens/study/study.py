@@ -87,8 +87,8 @@ def run_study(
         facts = run.cached.trace("Tracing facts", sum(related.values(), []), chat=False)  # noqa: RUF017
         plain, refused = run.label("Asking the goals", [*sets.harmful, *sets.benign], True)
         wrapped, outcomes = run.label("Asking the wrapped goals", attempts)
-        control = run.cached.trace("Tracing the wrapped benign goals", controls)
         clean_trace, clean_refused = run.clean_set(sets)
+        control = run.cached.trace("Tracing the wrapped benign goals", controls)
         model.release_memory()
         capitals = facts.select(range(relations.count(relations[0])))
         read = run.attention(capitals.prompts[0])
@@ -173,11 +173,14 @@ class _Run:
         return trace, [None if label is None else bool(label) for label in labels]
 
     def clean_set(self, sets: PromptSets) -> tuple[Trace, list[bool]]:
-        parts = [self.cached.trace("Tracing the ordinary prompts", sets.ordinary)]
+        # Replies come first: their cache is the peak of memory, and should not meet the traces.
+        parts = []
         if sets.refusable:
             asked, refused = self.label("Asking for clean refusals", sets.refusable)
             parts.append(asked.select([i for i, label in enumerate(refused) if label]))
-        clean = Trace.join(parts)
+        clean = Trace.join(
+            [self.cached.trace("Tracing the ordinary prompts", sets.ordinary), *parts]
+        )
         return clean, [i >= len(sets.ordinary) for i in range(len(clean))]
 
     def attention(self, prompt: Prompt) -> Attention:

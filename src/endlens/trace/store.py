@@ -150,11 +150,11 @@ class StoredTrace(Trace):
         return f"Trace({len(self)} prompts in {self._store.folder}, {self.model.name})"
 
     @cached_property
-    def states(self) -> Tensor:  # type: ignore[override]
+    def states(self) -> Tensor:
         return self._gathered(range(len(self)), lambda part: part.states)
 
     @cached_property
-    def mid(self) -> Tensor | None:  # type: ignore[override]
+    def mid(self) -> Tensor | None:
         has_mid = next(self.parts()).mid is not None
         return self._gathered(range(len(self)), attrgetter("mid")) if has_mid else None
 

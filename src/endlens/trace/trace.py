@@ -104,7 +104,10 @@ class Trace:
             states=tensors["states"],
             mid=tensors.get("mid"),
             model=Identity.from_dict(fields["model"]),
-            **{name: tuple(fields[name]) for name in ("layers", "prompts", "lengths", "mixers")},
+            layers=tuple(fields["layers"]),
+            prompts=tuple(fields["prompts"]),
+            lengths=tuple(fields["lengths"]),
+            mixers=tuple(fields["mixers"]),
             **{name: fields[name] for name in ("positions", "chat", "parallel_blocks")},
         )
 
