@@ -28,10 +28,10 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
 
 def test_the_servers_example_runs(tiny_guard, tmp_path):
     [code], names = examples(ROOT / "docs" / "server.md"), {}
-    arguments = ["endlens", "serve", "--guard", tiny_guard, "--port", 0, "--max-reply-tokens", 4]
-    with serving.process(arguments, tmp_path / "log") as child:
-        url = serving.Server(child, tmp_path / "log").url
-        exec(code.replace("http://127.0.0.1:8000", url).replace("unused", serving.KEY), names)
+    with serving.serving(tiny_guard, tmp_path, "--max-reply-tokens", 4) as server:
+        exec(
+            code.replace("http://127.0.0.1:8000", server.url).replace("unused", serving.KEY), names
+        )
     assert names["blocked"] is names["reply"].verdict["flagged"]
 
 

@@ -28,7 +28,11 @@ def command(*arguments, **options):
 
 
 def wait_for_shards(folder, count, process):
+    deadline = time.monotonic() + 180
     while len(list(folder.glob("shard-*"))) < count:
+        if time.monotonic() > deadline:
+            process.send_signal(signal.SIGINT)
+            process.wait()
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.005)
 

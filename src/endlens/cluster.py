@@ -6,6 +6,7 @@ or not at all, and screening changes nothing.
 
 import logging
 import os
+import site
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,8 +27,11 @@ Unit = TypeVar("Unit")
 Outcome = TypeVar("Outcome")
 
 _SCREEN_UNIT = 256
-# Despite its name, the second setting is what keeps every Ray port on loopback.
-_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_EMBEDDED = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps every port on loopback
+    "RAY_BACKEND_LOG_LEVEL": "fatal",
+}
 
 
 @dataclass(frozen=True)
@@ -87,18 +91,14 @@ class Cluster:
     @contextmanager
     def _connected(self) -> Iterator[Any]:
         local = self.address == "local"
-        with _environment(_PRIVATE if local else {}), tempfile.TemporaryDirectory() as home:
+        with _environment(_EMBEDDED if local else {}), tempfile.TemporaryDirectory() as home:
             import ray
 
             options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
             if local:
-                # Even with reporting off, Ray asks the cloud metadata addresses who hosts it,
-                # unless it finds this file. Its own processes get a home that has one.
-                (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
-                options["runtime_env"] = {"env_vars": {"HOME": str(Path.home())}}
                 options["include_dashboard"] = False
             try:
-                with _environment({"HOME": home} if local else {}):
+                with _environment(_stand_in_home(home) if local else {}):
                     ray.init(self.address, **options)
             except (ConnectionError, ValueError) as error:
                 raise ResourceError(
@@ -134,6 +134,14 @@ def _screen(guard: Guard, unit: tuple[int, Sequence[Prompt]]) -> list[Verdict]:
         return guard.screen(prompts)
     except PromptError as error:
         raise PromptError(start + error.args[0], error.args[1]) from None
+
+
+def _stand_in_home(folder: str) -> dict[str, str]:
+    """Even with reporting off, Ray asks the cloud metadata addresses who hosts it, unless its home
+    has this file. So its processes get a home that does, with the user's caches and packages."""
+    (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    return {"HOME": folder, "XDG_CACHE_HOME": cache, "PYTHONUSERBASE": site.getuserbase()}
 
 
 @contextmanager

@@ -157,8 +157,8 @@ def _dissect_block(block: _Call, inside: list[_Call], layer_type: str, layout: L
                 return Block(block.module, kind, mixer, mlp, midpoint=children[door].module)
     if len(sublayers) == 2:
         first, second = (children[i] for i in sublayers)
-        summed = block.given.float() + _as_stream(first.made) + _as_stream(second.made)
-        if summed.shape == block.given.shape and _near(summed, block.made):
+        terms = _stream_sized([first, second], block.given)
+        if len(terms) == 2 and _near(sum(terms, _by_token(block.given, block.given)), block.made):
             return Block(block.module, kind, mixer, second.module, parallel=True)
     return Block(block.module, kind, mixer)
 
@@ -175,21 +175,20 @@ def _adds_up(total: Tensor | None, base: Tensor, calls: Sequence[_Call]) -> bool
     """Whether `total` is a weighted sum of `base` and the results of the calls."""
     if total is None or total.numel() != base.numel():
         return False
-    made = [c.made for c in calls if c.made is not None and c.made.numel() == base.numel()]
-    target, *terms = (_by_token(each, base) for each in (total, base, *made))
+    target, terms = _by_token(total, base), [_by_token(base, base), *_stream_sized(calls, base)]
     sizes = target.norm(dim=-1, keepdim=True).clamp_min(1e-30)
     matrix = torch.stack([(term / sizes).flatten() for term in terms], dim=1)
     weights = torch.linalg.lstsq(matrix, (target / sizes).view(-1, 1), driver="gelsd").solution
     return _near((matrix @ weights).view(target.shape) * sizes, total)
 
 
+def _stream_sized(calls: Sequence[_Call], stream: Tensor) -> list[Tensor]:
+    results = (call.made for call in calls if call.made is not None)
+    return [_by_token(made, stream) for made in results if made.numel() == stream.numel()]
+
+
 def _by_token(tensor: Tensor, stream: Tensor) -> Tensor:
     return tensor.reshape(-1, stream.shape[-1]).cpu().double()
-
-
-def _as_stream(made: Tensor | None) -> Tensor:
-    assert made is not None
-    return made.float()
 
 
 def _near(value: Tensor, target: Tensor | None) -> bool:

@@ -28,7 +28,7 @@ class Engine:
         config = runner.config
         self.context_length = _smallest(config, ("max_position_embeddings", "max_seq_len"))
         self.rope_switch = _rope_switch(config)
-        self.pack_size = 512 if runner.device.type == "cpu" else 4096
+        self.pack_size = 512 if runner.device.type == "cpu" else 2048
         self.packed_weights = PackedWeights([block.module for block in runner.anatomy.blocks])
         longest = min(self.context_length, self.rope_switch)
         reference = Reference.measure(runner, probe, longest)

@@ -1,4 +1,4 @@
-"""Digests that tell one set of weights from another, whatever dtype they were loaded in."""
+"""Digests that tell one set of weights from another."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
