@@ -6,6 +6,7 @@ import tiny
 import torch
 
 import endlens as el
+from endlens.detectors.calibrating import calibrate_prompts
 from endlens.detectors.examples import joined
 
 
@@ -75,7 +76,11 @@ def test_clean_only_scorers_keep_the_rate_and_survive_a_file(scorer, blocks, tmp
 def test_bundled_prompts_need_only_the_users_traffic_and_put_a_floor_under_the_threshold():
     fitted = el.Detector.fit(tiny.model(), tiny.clean(99))
     assert fitted.calibration.count == 99
-    assert fitted.calibration.threshold == fitted.scorer.floor(0.01) > fitted.scorer.floor(0.1)
+    assert fitted.calibration.threshold >= fitted.scorer.floor(0.01) > fitted.scorer.floor(0.05)
+
+    fitted.scorer.tensors["borderline"] = fitted.scorer.tensors["borderline"] + 100
+    raised = calibrate_prompts(tiny.model(), fitted.scorer, tiny.clean(99), 0.01, seed=0)
+    assert raised.threshold == fitted.scorer.floor(0.01) > fitted.calibration.threshold
 
 
 def test_too_few_prompts_says_how_many_are_needed():

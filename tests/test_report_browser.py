@@ -82,7 +82,13 @@ def middle_of_scene(page):
 
 
 def camera(page):
-    return page.locator(PCA).evaluate("plot => plot._fullLayout.scene._scene.getCamera().eye")
+    """Where it stands once the page has drawn: plotly moves it frame by frame."""
+    return page.locator(PCA).evaluate(
+        """async plot => {
+            for (const _ of Array(5)) await new Promise(requestAnimationFrame);
+            return plot._fullLayout.scene._scene.getCamera().eye;
+        }"""
+    )
 
 
 def test_a_click_isolates_a_trajectory_and_its_prompt_stays_text(show):
@@ -100,8 +106,9 @@ def test_a_click_isolates_a_trajectory_and_its_prompt_stays_text(show):
     before = camera(page)
     page.mouse.down()
     page.mouse.move(x + 60, y, steps=3)
+    during = camera(page)
     page.mouse.up()
-    assert camera(page) != before and opaque_paths(page) == [2]
+    assert during != before and opaque_paths(page) == [2]
 
     page.locator(".prompts button").first.click()
     assert opaque_paths(page) == [0]

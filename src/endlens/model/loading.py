@@ -1,16 +1,19 @@
 """Loading a model and its tokenizer from the hub or a folder, with failures explained."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import resolve_revision
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RevisionNotFoundError,
+    RevisionResolutionError,
 )
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -51,12 +54,15 @@ def load_pretrained(
     device = _checked_device(device or default_device())
     if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
         raise InputError(f"Unknown dtype {dtype!r}. Choose one of: {', '.join(DTYPES)}.")
-    if Path(name).is_dir():
-        name = str(Path(name).resolve())  # a guard names its model, and is used from any folder
-    source = {"revision": revision, "trust_remote_code": trust_remote_code}
     options = {"dtype": dtype or default_dtype(device), "device_map": device_map or device}
     try:
-        # Asked for first, so that a hub that is down is waited for only once.
+        if Path(name).is_dir():
+            name = str(Path(name).resolve())  # a guard names its model, and is used from any folder
+        else:
+            # One question to the hub, with no retries. If it says no, a cached copy may still do.
+            with suppress(HfHubHTTPError):
+                revision = resolve_revision(name, revision=revision)
+        source = {"revision": revision, "trust_remote_code": trust_remote_code}
         config_file = cached_file(
             name, "config.json", revision=revision, _raise_exceptions_for_missing_entries=False
         )
@@ -70,7 +76,7 @@ def load_pretrained(
         return network, AutoTokenizer.from_pretrained(name, **source), _commit_of(config_file)
     except EndlensError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, RevisionResolutionError, SafetensorError) as error:
         raise _explained(name, error) from error
 
 
@@ -152,7 +158,7 @@ def _explained(name: str, error: BaseException) -> EndlensError:
             f"The model {name} was not found: it is no folder here, and the hub has no such "
             "public model. Check the name, or for a private model run: hf auth login"
         )
-    if caused_by(LocalEntryNotFoundError, ConnectionError):
+    if caused_by(RevisionResolutionError, LocalEntryNotFoundError, ConnectionError):
         return ResourceError(
             f"The model {name} is not cached, and huggingface.co can't be reached. "
             "Connect to the network, or name a local folder."
