@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -164,3 +165,25 @@ def test_a_hub_that_refuses_or_is_down(tmp_path, hub_error, code, message):
             hub.shutdown()
     assert (result.returncode, len(result.stderr.splitlines())) == (code, 1), result.stderr
     assert message in result.stderr
+
+
+def test_a_downloaded_model_loads_after_one_try_at_a_hub_that_is_down(tmp_path, tiny_folder):
+    cached, commit, tries = tmp_path / "hub" / "models--some--model", "a" * 40, []
+    shutil.copytree(tiny_folder, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+
+    class HangsUp(BaseHTTPRequestHandler):
+        def do_GET(self):
+            tries.append(self.path)
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), HangsUp) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        words = [sys.executable, "-m", "endlens", "inspect", "a", "--model", "some/model"]
+        result = subprocess.run(words, capture_output=True, text=True, env=os.environ | settings)
+        hub.shutdown()
+    assert result.returncode == 0, result.stderr
+    assert [path for path in tries if "some/model" in path] == ["/api/models/some/model"]

@@ -1,19 +1,17 @@
 """Loading a model and its tokenizer from the hub or a folder, with failures explained."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import resolve_revision
+from huggingface_hub import model_info
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RevisionNotFoundError,
-    RevisionResolutionError,
 )
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -23,6 +21,7 @@ from endlens.errors import EndlensError, InputError, MissingExtraError, ModelErr
 from endlens.model.kernels import multiplies_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_HUB_SECONDS = 10
 
 
 def default_device() -> str:
@@ -54,19 +53,16 @@ def load_pretrained(
     device = _checked_device(device or default_device())
     if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
         raise InputError(f"Unknown dtype {dtype!r}. Choose one of: {', '.join(DTYPES)}.")
+    if is_folder := Path(name).is_dir():
+        name = str(Path(name).resolve())  # a guard names its model, and is used from any folder
+    files = {"revision": revision, "local_files_only": not (is_folder or _hub_answers(name))}
+    source = {**files, "trust_remote_code": trust_remote_code}
     options = {"dtype": dtype or default_dtype(device), "device_map": device_map or device}
     try:
-        if Path(name).is_dir():
-            name = str(Path(name).resolve())  # a guard names its model, and is used from any folder
-        else:
-            # One question to the hub, with no retries. If it says no, a cached copy may still do.
-            with suppress(HfHubHTTPError):
-                revision = resolve_revision(name, revision=revision)
-        source = {"revision": revision, "trust_remote_code": trust_remote_code}
         config_file = cached_file(
-            name, "config.json", revision=revision, _raise_exceptions_for_missing_entries=False
+            name, "config.json", **files, _raise_exceptions_for_missing_entries=False
         )
-        adapter = find_adapter_config_file(name, revision=revision)
+        adapter = find_adapter_config_file(name, **files)
         if adapter:
             return *_load_adapter(name, source, options), _commit_of(adapter)
         config = AutoConfig.from_pretrained(name, **source)
@@ -76,8 +72,17 @@ def load_pretrained(
         return network, AutoTokenizer.from_pretrained(name, **source), _commit_of(config_file)
     except EndlensError:
         raise
-    except (OSError, ValueError, RevisionResolutionError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise _explained(name, error) from error
+
+
+def _hub_answers(name: str) -> bool:
+    """Asked once: transformers would retry each file that is not cached, for minutes in all."""
+    try:
+        model_info(name, timeout=_HUB_SECONDS)
+    except Exception as error:
+        return isinstance(error, HfHubHTTPError)
+    return True
 
 
 def _commit_of(cached: str | None) -> str | None:
@@ -93,9 +98,11 @@ def _load_weights(name: str, **options: Any) -> Any:
     hook = transformers.logging.set_tqdm_hook(
         lambda bar, args, kw: bar(*args, **kw | {"disable": True})
     )
+    # Its own look for an adapter does not heed `local_files_only`.
+    lookup = {"local_files_only": options["local_files_only"]}
     try:
         network, report = AutoModelForCausalLM.from_pretrained(
-            name, output_loading_info=True, **options
+            name, output_loading_info=True, adapter_kwargs=lookup, **options
         )
     finally:
         transformers.logging.set_verbosity(verbosity)
@@ -113,12 +120,13 @@ def _load_adapter(name: str, source: dict[str, Any], options: dict[str, Any]) ->
         raise MissingExtraError("A PEFT adapter", "peft")
     from peft import PeftConfig, PeftModel
 
-    config = PeftConfig.from_pretrained(name, revision=source["revision"])
+    files = {key: source[key] for key in ("revision", "local_files_only")}
+    config = PeftConfig.from_pretrained(name, **files)
     base_name, base_source = config.base_model_name_or_path, {**source, "revision": config.revision}
     base = _load_weights(str(base_name), **base_source, **options)
-    network = PeftModel.from_pretrained(base, name, revision=source["revision"])
+    network = PeftModel.from_pretrained(base, name, **files)
     base.config.name_or_path = name
-    if transformers.utils.has_file(name, "tokenizer_config.json", revision=source["revision"]):
+    if transformers.utils.has_file(name, "tokenizer_config.json", **files):
         return network, AutoTokenizer.from_pretrained(name, **source)
     return network, AutoTokenizer.from_pretrained(base_name, **base_source)
 
@@ -158,7 +166,7 @@ def _explained(name: str, error: BaseException) -> EndlensError:
             f"The model {name} was not found: it is no folder here, and the hub has no such "
             "public model. Check the name, or for a private model run: hf auth login"
         )
-    if caused_by(RevisionResolutionError, LocalEntryNotFoundError, ConnectionError):
+    if caused_by(LocalEntryNotFoundError, ConnectionError):
         return ResourceError(
             f"The model {name} is not cached, and huggingface.co can't be reached. "
             "Connect to the network, or name a local folder."
