@@ -10,12 +10,15 @@ from endlens.prompts import bundled
 
 
 def compare(title, prompts, ours, bare):
+    """Each prompt counts by the better of two runs."""
     seconds = {ours: 0.0, bare: 0.0}
-    for number, prompt in enumerate(prompts):
-        for action in (ours, bare) if number % 2 else (bare, ours):
+    for prompt in prompts:
+        runs = {ours: [], bare: []}
+        for action in (ours, bare, bare, ours):
             started = time.perf_counter()
             action(prompt)
-            seconds[action] += time.perf_counter() - started
+            runs[action].append(time.perf_counter() - started)
+        seconds = {action: seconds[action] + min(runs[action]) for action in runs}
     ratio = seconds[ours] / seconds[bare]
     print(f"{title}: {seconds[ours]:.2f} s against {seconds[bare]:.2f} s, {ratio:.3f} times")
 
@@ -24,7 +27,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("guard")
     parser.add_argument("--prompts", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--tokens", type=int, default=64)
     arguments = parser.parse_args()
     guard = el.Guard.load(arguments.guard)
     network, tokenizer = guard.model.hf_model, guard.model.tokenizer
@@ -62,7 +65,7 @@ def main():
         prefill(prompt)
     compare("Generation", clean, guarded, bare)
     same = sum(ours == theirs for ours, theirs in zip(*texts.values(), strict=True))
-    print(f"{same} of {len(clean)} replies are the bare model's")
+    print(f"{same} of {len(texts['bare'])} replies are the bare model's")
     compare("A blocked prompt against one prefill", harmful, guarded, prefill)
 
 

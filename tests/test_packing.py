@@ -3,11 +3,14 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import tiny
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import plain_pass, plain_reply, relative_error
+from transformers import DynamicCache
 
 import endlens as el
+from endlens.model.cache import keep_keys, roomy_cache
 from endlens.model.packing import Trie
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=10)
@@ -76,10 +79,21 @@ def test_nothing_runs_past_the_deepest_layer(family):
     assert shallow.states.untyped_storage().nbytes() == shallow.states.nbytes
 
 
+@given(st.integers(1, 3), st.lists(st.tuples(st.integers(1, 300), st.booleans()), max_size=8))
+def test_the_roomy_cache_holds_what_the_usual_one_does(heads, steps):
+    caches, random = (roomy_cache(), DynamicCache()), torch.Generator().manual_seed(0)
+    for count, thinned in steps:
+        new = [torch.randn(1, count, heads, n, generator=random).transpose(1, 2) for n in (4, 6)]
+        ours, usual = (cache.update(*new, 0) for cache in caches)
+        assert all(map(torch.equal, ours, usual))
+        for cache in caches if thinned else ():
+            keep_keys(cache, np.arange(count % 2, cache.get_seq_length(), 2))
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 def test_replies_that_join_and_leave_a_batch_equal_single_runs(family):
     model = el.Model(tiny.network(family), tiny.tokenizer())
-    model.generator._max_rows = 6
+    model.generator._max_rows = 12
     prompts = tiny.prompts("abcXYZ", 20)
 
     def settled(text):

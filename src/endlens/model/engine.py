@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from endlens import progress
 from endlens.errors import ModelError
+from endlens.model.allocator import keep_freed_memory
 from endlens.model.check import Reference
 from endlens.model.forks import read_forks
 from endlens.model.head import Head
@@ -28,7 +29,10 @@ class Engine:
         config = runner.config
         self.context_length = _smallest(config, ("max_position_embeddings", "max_seq_len"))
         self.rope_switch = _rope_switch(config)
-        self.pack_size = 512 if runner.device.type == "cpu" else 2048
+        on_cpu = runner.device.type == "cpu"
+        self.pack_size = 512 if on_cpu else 2048
+        if on_cpu:
+            keep_freed_memory()
         self.packed_weights = PackedWeights([block.module for block in runner.anatomy.blocks])
         longest = min(self.context_length, self.rope_switch)
         reference = Reference.measure(runner, probe, longest)

@@ -15,7 +15,7 @@ from endlens.model.engine import Engine
 from endlens.model.forks import Lockstep
 from endlens.model.packing import prefix_order, shared_length
 from endlens.model.recorder import Recorder, Wanted
-from endlens.model.runner import Taps, Watch
+from endlens.model.runner import Runner, Taps, Watch
 from endlens.model.tokens import Ids
 from endlens.model.tree import TreeDecoder
 
@@ -23,6 +23,7 @@ IsSettled = Callable[[int, list[int]], bool]
 """Given a prompt's index and its reply so far, whether to stop."""
 
 _LOCKSTEP_SPREAD = 16
+_MOST_CACHED = 1 << 15  # tokens: the mask grows with them
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,18 @@ class _Reply:
     limit: int
     tokens: list[int] = field(default_factory=list)
 
+    @property
+    def to_come(self) -> int:
+        """How many more tokens to keep room for. Most replies end before their limit."""
+        return (self.limit - len(self.tokens)) // 2
+
 
 class Generator:
     def __init__(self, engine: Engine, tokenizer: Any) -> None:
         self._engine, self._tokenizer = engine, tokenizer
         on_cpu = engine.runner.device.type == "cpu"
-        self._max_rows, self._max_cached = (96, 2048) if on_cpu else (512, 16384)
+        self._max_rows, cache_bytes = (192, 1 << 30) if on_cpu else (512, 1 << 32)
+        self._max_cached = min(cache_bytes // _cache_bytes(engine.runner), _MOST_CACHED)
 
     @property
     def stop_ids(self) -> set[int]:
@@ -97,6 +104,7 @@ class Generator:
             if len(reply.tokens) < reply.limit:
                 endpoints = lockstep.step(np.array([token]))
             elif watch.follows_reply:
+                recorder.taps = Taps(watch.layers)  # no token follows, so nothing deeper is needed
                 lockstep.step(np.array([token]))
             yield token
 
@@ -135,8 +143,8 @@ class Generator:
         endpoints = recorder.states[:0, -1]
         while waiting or live:
             # Refill before the batch thins out: a step costs much the same for few rows as many.
-            room = self._max_cached - decoder.cached_tokens
-            if waiting and len(live) <= self._max_rows // 2 and room > self._max_cached // 6:
+            room = self._max_cached - decoder.cached_tokens - sum(r.to_come for r in live)
+            if waiting and len(live) <= self._max_rows // 2 and room > self._max_cached // 4:
                 joining = _take(waiting, self._max_rows - len(live), room)
                 fresh = decoder.admit([reply.wanted for reply in joining])
                 live, endpoints = live + joining, torch.cat([endpoints.cpu(), fresh])
@@ -179,8 +187,8 @@ class Generator:
             length = len(reply.wanted.ids)
             if batch and (
                 alone
-                or len(batch) >= self._max_rows // 2
-                or len(batch) * length > 2 * self._max_cached
+                or len(batch) >= self._max_rows // 4
+                or len(batch) * (length + reply.to_come) > self._max_cached
                 or length > len(batch[0].wanted.ids) + _LOCKSTEP_SPREAD
             ):
                 yield batch
@@ -192,12 +200,19 @@ class Generator:
         return getattr(getattr(self._engine.runner.network, "generation_config", None), name, None)
 
 
+def _cache_bytes(runner: Runner) -> int:
+    """About what one token's keys and values take."""
+    heads = getattr(runner.config, "num_attention_heads", None) or 1
+    share = (getattr(runner.config, "num_key_value_heads", None) or heads) / heads
+    return int(2 * runner.depth * runner.anatomy.width * share * runner.dtype.itemsize)
+
+
 def _take(waiting: deque[_Reply], rows: int, tokens: int) -> list[_Reply]:
     taken = [waiting.popleft()]
-    tokens -= len(taken[0].wanted.ids)
+    tokens -= len(taken[0].wanted.ids) + taken[0].to_come
     while waiting and len(taken) < rows:
         ids = waiting[0].wanted.ids
-        tokens -= len(ids) - shared_length(ids, taken[-1].wanted.ids)
+        tokens -= len(ids) - shared_length(ids, taken[-1].wanted.ids) + waiting[0].to_come
         if tokens < 0:
             break
         taken.append(waiting.popleft())

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 MAX_PACKED_BYTES = 1 << 30
 _TILE_HEIGHTS = (4, 8, 16, 32, 64, 192)
@@ -69,22 +70,45 @@ class _Tile:
     queries: slice
     keys: slice | Tensor
     bias: Tensor
-    _rows: dict[int, Tensor] = field(default_factory=dict)
+    _rows: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+    _biases: dict[int, Tensor] = field(default_factory=dict)
 
-    def keys_of(self, tensor: Tensor) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        """[1, query, head, size]. Heads that share their keys go as one taller head."""
+        heads, shared = query.shape[1], key.shape[1]
+        if (group := heads // shared) not in self._biases:
+            self._biases[group] = self.bias.repeat(1, 1, group, 1)
+        read = functional.scaled_dot_product_attention(
+            query[:, :, self.queries].reshape(1, shared, -1, query.shape[-1]),
+            self._keys_of(key),
+            self._keys_of(value),
+            **{**options, "attn_mask": self._biases[group]},
+        )
+        return read.reshape(1, heads, -1, read.shape[-1]).transpose(1, 2)
+
+    def _keys_of(self, tensor: Tensor) -> Tensor:
         if isinstance(self.keys, slice):
             return tensor[:, :, self.keys]
         # Gathering whole rows of a matrix is twice as fast as gathering along an inner axis.
         _, heads, length, size = tensor.shape
-        if heads not in self._rows:
-            self._rows[heads] = (torch.arange(heads)[:, None] * length + self.keys).flatten()
-        return tensor.view(-1, size).index_select(0, self._rows[heads]).view(1, heads, -1, size)
+        pitch = tensor.stride(1) // size
+        if (heads, pitch) not in self._rows:
+            self._rows[heads, pitch] = (torch.arange(heads)[:, None] * pitch + self.keys).flatten()
+        matrix = tensor.as_strided(((heads - 1) * pitch + length, size), (size, 1))
+        return matrix.index_select(0, self._rows[heads, pitch]).view(1, heads, -1, size)
+
+
+def _in_rows(tensor: Tensor) -> Tensor:
+    """The same values, with each head's keys side by side. There may be room between heads."""
+    fits = tensor[0, 0].is_contiguous() and tensor.stride(1) % tensor.shape[-1] == 0
+    return tensor if fits else tensor.contiguous()
 
 
 class CpuKernels(TorchFunctionMode):
     def __init__(self, packed: dict[Tensor, Tensor], bias: Tensor | None) -> None:
         super().__init__()
         self._packed, self._bias = packed, bias
+        self._unrepeated = WeakTensorKeyDictionary()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -95,17 +119,18 @@ class CpuKernels(TorchFunctionMode):
             if (copy := self._packed.get(weight)) is not None and given.dtype == weight.dtype:
                 return torch.ops.mkldnn._linear_pointwise(given, copy, bias, "none", [], "")
         elif func is functional.scaled_dot_product_attention and self._is_tree(args, kwargs):
-            query, key, value = args[0], args[1].contiguous(), args[2].contiguous()
-            parts = [
-                func(
-                    query[:, :, tile.queries],
-                    tile.keys_of(key),
-                    tile.keys_of(value),
-                    **{**kwargs, "attn_mask": tile.bias},
-                ).transpose(1, 2)
-                for tile in self._tiles
-            ]
+            query, key, value = args
+            if key in self._unrepeated and value in self._unrepeated:
+                key, value = self._unrepeated[key], self._unrepeated[value]
+            key, value = _in_rows(key), _in_rows(value)
+            parts = [tile.attend(query, key, value, kwargs) for tile in self._tiles]
             return torch.cat(parts, dim=1).transpose(1, 2)
+        elif func is Tensor.reshape and args[0].ndim == 5 and args[0].stride(2) == 0:
+            # Grouped-query attention is copying each head's keys for every head of its group.
+            repeated = func(*args, **kwargs)
+            if repeated.shape[2:] == args[0].shape[3:]:
+                self._unrepeated[repeated] = args[0][:, :, 0]
+            return repeated
         return func(*args, **kwargs)
 
     def _is_tree(self, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -132,5 +157,5 @@ class CpuKernels(TorchFunctionMode):
                 slice(i * height, (i + 1) * height),
                 span if dense else torch.tensor(seen),
             )
-            tiles.append(_Tile(queries, keys, self._bias[:, :, queries, keys].contiguous()))
+            tiles.append(_Tile(queries, keys, self._bias[:, :, queries, keys]))
         return tiles

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from endlens.model.cache import keep_keys, roomy_cache
 from endlens.model.packing import Trie
 from endlens.model.recorder import Recorder, Wanted
 from endlens.model.runner import Feed
@@ -55,7 +56,7 @@ def read_tree(
             needed = np.flatnonzero(trie.ends[keys] > stop)
             if len(needed) < len(keys):
                 keys = keys[needed]
-                _keep_keys(cache, needed)
+                keep_keys(cache, needed)
         advance(int(np.diff(np.searchsorted(leaves, [start, stop]))[0]))
     return trie
 
@@ -65,7 +66,7 @@ class TreeDecoder:
 
     def __init__(self, recorder: Recorder, pack_size: int) -> None:
         self._recorder, self._pack_size = recorder, pack_size
-        self._cache = DynamicCache()
+        self._cache = roomy_cache()
         self._sees = torch.zeros(0, 0, dtype=torch.bool)
 
     @property
@@ -75,23 +76,12 @@ class TreeDecoder:
     def admit(self, wanted: Sequence[Wanted]) -> Tensor:
         """Prefill more sequences, after the live ones. Returns their endpoints."""
         self._drop_unseen_keys()
-        parts = [[(layer.keys, layer.values) for layer in self._cache.layers]]
 
-        def stash(cache: DynamicCache, count: int) -> None:
-            # Copies: a view would keep the pack's whole cache alive.
-            pairs = [(layer.keys, layer.values) for layer in cache.layers]
-            parts.append(
-                [(k[..., -count:, :].clone(), v[..., -count:, :].clone()) for k, v in pairs]
-            )
+        def stash(pack: DynamicCache, count: int) -> None:
+            for i, layer in enumerate(pack.layers):
+                self._cache.update(layer.keys[:, :, -count:], layer.values[:, :, -count:], i)
 
         trie = read_tree(self._recorder, wanted, self._pack_size, lambda _: None, stash)
-        by_layer = [list(pairs) for pairs in zip(*filter(None, parts), strict=True)]
-        parts.clear()
-        self._cache = DynamicCache()
-        for index, pairs in enumerate(by_layer):
-            keys, values = (torch.cat(each, dim=-2) for each in zip(*pairs, strict=True))
-            self._cache.update(keys, values, index)
-            pairs.clear()
         leaves = np.array([path[-1] for path in trie.paths])
         sees = torch.from_numpy(trie.sees(leaves, np.arange(len(trie))))
         self._sees = torch.block_diag(self._sees, sees)
@@ -112,12 +102,4 @@ class TreeDecoder:
     def _drop_unseen_keys(self) -> None:
         seen = np.flatnonzero(self._sees.any(dim=0).numpy())
         self._sees = self._sees[:, seen]
-        _keep_keys(self._cache, seen)
-
-
-def _keep_keys(cache: DynamicCache, kept: Ids) -> None:
-    index = torch.from_numpy(kept)
-    for layer in cache.layers:
-        index = index.to(layer.keys.device)
-        layer.keys = layer.keys.index_select(-2, index)
-        layer.values = layer.values.index_select(-2, index)
+        keep_keys(self._cache, seen)
