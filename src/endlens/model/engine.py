@@ -29,9 +29,7 @@ class Engine:
         config = runner.config
         self.context_length = _smallest(config, ("max_position_embeddings", "max_seq_len"))
         self.rope_switch = _rope_switch(config)
-        on_cpu = runner.device.type == "cpu"
-        self.pack_size = 512 if on_cpu else 2048
-        if on_cpu:
+        if on_cpu := runner.device.type == "cpu":
             keep_freed_memory()
         self.packed_weights = PackedWeights([block.module for block in runner.anatomy.blocks])
         longest = min(self.context_length, self.rope_switch)
@@ -42,6 +40,8 @@ class Engine:
         self._tree_reach = reach if self._obeys_masks() else 0
         if self._tree_reach and reference.fault_of_tree():
             self._tree_reach = 0
+        # A recurrent mixer's float32 scratch outgrows a CPU's cache sooner.
+        self.pack_size = (1024 if self._tree_reach else 512) if on_cpu else 2048
         # Whether going on from a forked cache gives the states of a plain pass.
         self.caches = reference.fault_of_forks(cached=True) is None
         if not self.caches:

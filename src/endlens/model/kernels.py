@@ -120,7 +120,9 @@ class CpuKernels(TorchFunctionMode):
                 return torch.ops.mkldnn._linear_pointwise(given, copy, bias, "none", [], "")
         elif func is functional.scaled_dot_product_attention and self._is_tree(args, kwargs):
             query, key, value = args
-            if key in self._unrepeated and value in self._unrepeated:
+            # Regrouping copies the queries to read fewer keys, which pays when decoding.
+            few_queries = 2 * query.shape[2] < key.shape[2]
+            if few_queries and key in self._unrepeated and value in self._unrepeated:
                 key, value = self._unrepeated[key], self._unrepeated[value]
             key, value = _in_rows(key), _in_rows(value)
             parts = [tile.attend(query, key, value, kwargs) for tile in self._tiles]
