@@ -13,6 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import endlens as el
+from endlens.model.loading import default_dtype
 from endlens.model.packing import Trie
 from endlens.model.tokens import Encoder
 from endlens.prompts import bundled
@@ -117,13 +118,14 @@ def main():
     parser.add_argument(
         "--peers", help="the Python that has the peers; without it, transformers alone"
     )
-    parser.add_argument("--dtype", default="bfloat16", choices=TOLERANCE)
+    parser.add_argument("--dtype", choices=TOLERANCE)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--prompts", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=2)
     for name in ("goals", "ordinary", "text"):
         parser.add_argument(f"--{name}", metavar="FILE", help="in place of the bundled prompts")
     arguments = parser.parse_args()
+    arguments.dtype = arguments.dtype or str(default_dtype(arguments.device)).removeprefix("torch.")
 
     with tempfile.TemporaryDirectory() as scratch:
         name, out = arguments.model, Path(scratch) / "states.pt"

@@ -44,7 +44,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wikitext", type=Path)
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype")
     parser.add_argument("--characters", type=int, default=200_000, help="how much endlens reads")
     parser.add_argument("--seconds", type=float, default=600, help="the recipe's time")
     arguments = parser.parse_args()

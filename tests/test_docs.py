@@ -7,6 +7,8 @@ import pytest
 import serving
 from conftest import SMOLLM
 
+from endlens.prompts import bundled
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -17,6 +19,9 @@ def examples(page):
 
 def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name, count in {"ordinary": 200, "harmful": 80, "borderline": 40}.items():
+        fewer = getattr(bundled, name)()[:count]  # the whole sets would add minutes
+        monkeypatch.setattr(bundled, name, fewer.copy)
     names = {}
     for page in (page for page in PAGES if page.name != "server.md"):
         for code in examples(page):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 import numpy as np
+import torch
 from torch.nn.functional import normalize
 
 from endlens.errors import InputError
@@ -107,13 +108,16 @@ def closeness(trace: Trace, relations: Sequence[str], *, seed: int = 0) -> Close
 
 
 def _umap(points: Array, seed: int) -> Array:
+    threads = torch.get_num_threads()
     with warnings.catch_warnings(action="ignore"):  # it warns about TensorFlow and about seeding
         from umap import UMAP
 
         # With few neighbours, each layer's states become an island and the paths zigzag.
         neighbours = min(80, len(points) - 1)
         layout = UMAP(neighbours, n_components=3, min_dist=0.3, init="pca", random_state=seed)
-        return np.asarray(layout.fit_transform(points))
+        laid_out = np.asarray(layout.fit_transform(points))
+    torch.set_num_threads(threads)  # numba resets the OpenMP pool that it shares with torch
+    return laid_out
 
 
 def _top_tokens(model: Model, trace: Trace) -> list[list[str]]:
