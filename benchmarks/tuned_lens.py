@@ -4,12 +4,14 @@ import argparse
 import random
 import re
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import endlens as el
 from endlens.lenses.sources import PASSAGE_TOKENS
+from endlens.lenses.tuned import STEPS
 
 
 def published_recipe(model, texts, seconds):
@@ -46,13 +48,16 @@ def main():
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--dtype")
     parser.add_argument("--characters", type=int, default=200_000, help="how much endlens reads")
+    parser.add_argument("--steps", type=int, nargs="+", default=[0, STEPS], help="a fit for each")
     parser.add_argument("--seconds", type=float, default=600, help="the recipe's time")
     arguments = parser.parse_args()
     articles = re.split(r"(?m)^(?= = [^=].* = $)", arguments.wikitext.read_text("utf-8"))[1:]
     fitting, held_out = articles[:-12], [article[:1000] for article in articles[-12:]]
     model = el.Model.load(arguments.model, dtype=arguments.dtype, device="cpu")
     some = [article[: arguments.characters // len(fitting)] for article in fitting]
-    fits = {"logit lens": el.LogitLens, "endlens": lambda: el.TunedLens.fit(model, some)}
+    fits = {"logit lens": el.LogitLens}
+    for steps in arguments.steps:
+        fits[f"endlens, {steps} steps"] = partial(el.TunedLens.fit, model, some, steps=steps)
     if arguments.seconds:
         fits["published recipe"] = lambda: published_recipe(model, fitting, arguments.seconds)
     for name, fit in fits.items():
