@@ -1,6 +1,7 @@
 """What scoring replies adds: how many attacks that pass the prompt stage it catches."""
 
 import argparse
+from dataclasses import replace
 
 import endlens as el
 from endlens.detectors.calibrating import reply_scores
@@ -9,6 +10,7 @@ from endlens.detectors.calibrating import reply_scores
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("guard", help="fitted with --replies")
+    parser.add_argument("clean", help="the file that it was fitted on")
     parser.add_argument("attacks", nargs="+")
     arguments = parser.parse_args()
     guard = el.Guard.load(arguments.guard)
@@ -25,6 +27,11 @@ def main():
     print(
         f"{len(attacks)} attacks: the prompt stage stops {stopped}, the reply stage {caught} more"
     )
+    one_stage = replace(detector, reply_calibration=None).recalibrate(
+        guard.model, el.read_prompts(arguments.clean), fpr=detector.fpr
+    )
+    alone = sum(verdict.flagged for verdict in el.Guard(guard.model, one_stage).screen(attacks))
+    print(f"With the whole false-alarm rate to itself, the prompt stage stops {alone}")
 
 
 if __name__ == "__main__":
