@@ -1,6 +1,8 @@
 import json
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import tiny
 import torch
@@ -190,3 +192,14 @@ def test_packed_weights_agree_with_plain_ones_and_follow_an_edit():
         plain = plain_pass(hf, ids_of(model.tokenizer, prompts[0]))[0][-1, -1].float()
         assert relative_error(packed, plain) < 0.05
         hf.model.layers[0].mlp.down_proj.weight.data[:, :99] = 0
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
+def test_memory_kept_for_the_next_pass_can_be_given_back():
+    model, process = tiny.model(), psutil.Process()
+    model.release_memory()
+    pieces = [torch.ones(1 << 20) for _ in range(50)]  # 200 MiB
+    del pieces
+    kept = process.memory_info().rss
+    model.release_memory()
+    assert kept - process.memory_info().rss > 100 << 20

@@ -11,11 +11,16 @@ from functools import cache
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 1 << 29
 _LARGEST_ON_HEAP = 1 << 25  # glibc's ceiling, to which it would drift by itself
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 @cache
 def keep_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
-        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+
+
+def return_freed_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from endlens.errors import InputError, ModelError
 from endlens.identity import Identity, Layout
+from endlens.model.allocator import return_freed_memory
 from endlens.model.anatomy import dissect
 from endlens.model.attention import last_token_attention
 from endlens.model.check import PROBE_LENGTH
@@ -222,8 +223,9 @@ class Model:
         return last_token_attention(self._runner, self.encoder.encode([prompt], chat)[0].ids)
 
     def release_memory(self) -> None:
-        """Drop the packed weights that large CPU jobs keep. The next such job makes them again."""
+        """Give back the packed weights and the freed memory that CPU jobs keep for the next."""
         self._engine.packed_weights.release()
+        return_freed_memory()
 
     def taps(self, layers: Iterable[int] | None, sublayers: bool) -> Taps:
         """The checked places at which a trace with these options reads the stream."""
