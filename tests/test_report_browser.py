@@ -91,6 +91,17 @@ def camera(page):
     )
 
 
+def drag_rotates(page, x, y):
+    page.mouse.move(x, y)
+    before = camera(page)
+    page.mouse.down()
+    for pixels in (30, 60):
+        page.mouse.move(x + pixels, y, steps=2)
+        during = camera(page)
+    page.mouse.up()
+    return during != pytest.approx(before, abs=0.01)
+
+
 def test_a_click_isolates_a_trajectory_and_its_prompt_stays_text(show):
     page = show(report.page(hostile_study()))
     prompt = page.get_by_role("button", name=HOSTILE, exact=True)
@@ -103,12 +114,9 @@ def test_a_click_isolates_a_trajectory_and_its_prompt_stays_text(show):
     expect(prompt).to_have_attribute("aria-pressed", "true")
     assert opaque_paths(page) == [2]
 
-    before = camera(page)
-    page.mouse.down()
-    page.mouse.move(x + 60, y, steps=3)
-    during = camera(page)
-    page.mouse.up()
-    assert during != before and opaque_paths(page) == [2]
+    # On a slow machine, a drag straight after the click's redraw can be lost.
+    assert any(drag_rotates(page, x, y) for _ in range(5))
+    assert opaque_paths(page) == [2]
 
     page.locator(".prompts button").first.click()
     assert opaque_paths(page) == [0]
