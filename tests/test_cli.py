@@ -140,6 +140,12 @@ def test_too_little_memory_and_a_missing_extra(run, files, tiny_guard, monkeypat
     assert (code, "too little memory" in messages) == (5, True)
 
 
+def inspect_through(hub, home):
+    settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home)}
+    words = [sys.executable, "-m", "endlens", "inspect", "a", "--model", "some/model"]
+    return subprocess.run(words, capture_output=True, text=True, env=os.environ | settings)
+
+
 @pytest.mark.parametrize(
     ("hub_error", "code", "message"),
     [("GatedRepo", 3, "gated"), ("RepoNotFound", 3, "not found"), (None, 5, "can't be reached")],
@@ -158,9 +164,7 @@ def test_a_hub_that_refuses_or_is_down(tmp_path, hub_error, code, message):
         threading.Thread(
             target=hub.serve_forever if hub_error else hub.server_close, daemon=True
         ).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        words = [sys.executable, "-m", "endlens", "inspect", "a", "--model", "some/model"]
-        result = subprocess.run(words, capture_output=True, text=True, env=os.environ | settings)
+        result = inspect_through(hub, tmp_path)
         if hub_error:
             hub.shutdown()
     assert (result.returncode, len(result.stderr.splitlines())) == (code, 1), result.stderr
@@ -181,9 +185,7 @@ def test_a_downloaded_model_loads_after_one_try_at_a_hub_that_is_down(tmp_path, 
 
     with HTTPServer(("127.0.0.1", 0), HangsUp) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        words = [sys.executable, "-m", "endlens", "inspect", "a", "--model", "some/model"]
-        result = subprocess.run(words, capture_output=True, text=True, env=os.environ | settings)
+        result = inspect_through(hub, tmp_path)
         hub.shutdown()
     assert result.returncode == 0, result.stderr
     assert [path for path in tries if "some/model" in path] == ["/api/models/some/model"]
