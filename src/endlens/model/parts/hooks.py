@@ -1,5 +1,6 @@
-"""Borrowing the user's model for one pass, and leaving it as it was."""
+"""Hooks that last for one pass, and the lock that lets one pass run at a time."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,9 +10,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-_locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+_locks: WeakKeyDictionary[nn.Module, dict[int, threading.RLock]] = WeakKeyDictionary()
 
 Edit = Callable[[Tensor], Tensor | None]
+
+
+def lock_of(network: nn.Module) -> threading.RLock:
+    """One for each process, since a fork copies a lock without the thread that holds it."""
+    return _locks.setdefault(network, {}).setdefault(os.getpid(), threading.RLock())
 
 
 def first_tensor(value: Any) -> Tensor | None:
@@ -35,15 +41,14 @@ class Hooks:
             old = first_tensor(args or kwargs)
             if old is None or not self._is_ours() or (new := edit(old)) is None:
                 return None
-            named = {name: new if value is old else value for name, value in kwargs.items()}
-            return _swapped(args, old, new), named
+            return swapped(args, old, new), swapped(kwargs, old, new)
 
         self._cleanup.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def after(self, module: nn.Module, edit: Edit) -> None:
         def hook(output: Any) -> Any:
             old = first_tensor(output)
-            return None if old is None or (new := edit(old)) is None else _swapped(output, old, new)
+            return None if old is None or (new := edit(old)) is None else swapped(output, old, new)
 
         self.after_whole(module, hook)
 
@@ -56,22 +61,26 @@ class Hooks:
         return threading.get_ident() == self._thread
 
 
-class Lender:
-    """Lends a model to one thread at a time, in eval mode and without gradients."""
-
-    def __init__(self, network: nn.Module) -> None:
-        self._modules = list(network.modules())
-        self._lock = _locks.setdefault(network, threading.RLock())
-
-    @contextmanager
-    def lend(self) -> Iterator[Hooks]:
-        with self._lock, torch.no_grad(), ExitStack() as cleanup:
-            for module in self._modules:
-                if module.training:
-                    module.training = False
-                    cleanup.callback(setattr, module, "training", True)
-            yield Hooks(cleanup)
+@contextmanager
+def hooking() -> Iterator[Hooks]:
+    """No gradients inside, and no hooks left after."""
+    with torch.no_grad(), ExitStack() as cleanup:
+        yield Hooks(cleanup)
 
 
-def _swapped(value: Any, old: Tensor, new: Tensor) -> Any:
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    training = [module for module in network.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def swapped(value: Any, old: Tensor, new: Tensor) -> Any:
+    if isinstance(value, dict):
+        return {name: new if item is old else item for name, item in value.items()}
     return new if value is old else type(value)(new if item is old else item for item in value)

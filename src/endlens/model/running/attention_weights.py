@@ -3,11 +3,12 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from endlens.model.runner import Feed, Runner, Taps
-from endlens.model.tokens import Ids
+from endlens.batching import Ids
+from endlens.model.parts.hooks import evaluating, hooking
+from endlens.model.running.lanes import attending_with
+from endlens.model.running.runner import Runner
 
 
 def last_token_attention(runner: Runner, ids: Ids) -> dict[int, Tensor]:
@@ -19,15 +20,11 @@ def last_token_attention(runner: Runner, ids: Ids) -> dict[int, Tensor]:
             if isinstance(item, Tensor) and item.shape[-2:] == (len(ids), len(ids)):
                 weights[layer] = item[0, :, -1].float().mean(dim=0).cpu()
 
-    fused = runner.config._attn_implementation
-    with runner.lender.lend() as hooks:
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in runner.takes else {}
+    # Fused kernels never form the weights.
+    with hooking() as hooks, evaluating(runner.network), attending_with(runner, "eager"):
         for layer, block in enumerate(runner.anatomy.blocks, 1):
             if block.kind == "softmax" and block.mixer is not None:
                 hooks.after_whole(block.mixer, partial(keep, layer))
-        # Fused kernels never form the weights.
-        runner.config._attn_implementation = "eager"
-        try:
-            runner.run(Feed(ids[None], np.array([0])), Taps((runner.depth,)))
-        finally:
-            runner.config._attn_implementation = fused
+        runner.network(input_ids=runner.tensor(ids[None]), use_cache=False, **last_only)
     return weights

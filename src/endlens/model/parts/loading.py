@@ -1,7 +1,9 @@
 """Loading a model and its tokenizer from the hub or a folder, with failures explained."""
 
+import threading
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -13,15 +15,19 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RevisionNotFoundError,
 )
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file, is_peft_available
 
 from endlens.errors import EndlensError, InputError, MissingExtraError, ModelError, ResourceError
-from endlens.model.kernels import multiplies_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _HUB_SECONDS = 10
+_loading = threading.Lock()
+
+
+def multiplies_bfloat16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
 
 
 def default_device() -> str:
@@ -100,10 +106,17 @@ def _load_weights(name: str, **options: Any) -> Any:
     )
     # Its own look for an adapter does not heed `local_files_only`.
     lookup = {"local_files_only": options["local_files_only"]}
+
+    def read_into_memory(*args: Any, **kwargs: Any) -> Any:
+        return safe_open(*args, **kwargs | {"backend": "pread"})
+
+    # Mapped weights would change with their file. `disable_mmap` holds them all twice.
     try:
-        network, report = AutoModelForCausalLM.from_pretrained(
-            name, output_loading_info=True, adapter_kwargs=lookup, **options
-        )
+        opener = patch("transformers.modeling_utils.safe_open", wraps=read_into_memory)
+        with _loading, opener as opened:
+            network, report = AutoModelForCausalLM.from_pretrained(
+                name, output_loading_info=True, adapter_kwargs=lookup, **options
+            )
     finally:
         transformers.logging.set_verbosity(verbosity)
         transformers.logging.set_tqdm_hook(hook)
@@ -112,6 +125,9 @@ def _load_weights(name: str, **options: Any) -> Any:
             f"{name} has no weights for {missing[0]} and {len(missing) - 1} more, which would be "
             "random. Use a whole causal language model."
         )
+    if not opened.called:  # a pickled checkpoint, which is mapped too
+        for tensor in (*network.parameters(), *network.buffers()):
+            tensor.data = tensor.data.clone()
     return network
 
 

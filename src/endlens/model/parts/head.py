@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from endlens.model.hooks import Lender
+from endlens.model.parts.hooks import hooking
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
 
@@ -31,7 +31,6 @@ class Head:
     def measure(
         cls,
         network: nn.Module,
-        lender: Lender,
         ids: Tensor,
         last_block: nn.Module,
         modules: tuple[nn.Module, ...],
@@ -43,7 +42,7 @@ class Head:
             planted[..., 1] = _HUGE
             return planted
 
-        with lender.lend() as hooks:
+        with hooking() as hooks:
             hooks.after(last_block, lambda state: seen.update(endpoint=state))
             hooks.after([last_block, *modules][-2], lambda state: seen.update(normed=state))
             hooks.before(modules[-1], lambda state: seen.update(given=state))

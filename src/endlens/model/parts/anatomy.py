@@ -5,18 +5,18 @@ is whatever runs after them. A block's midpoint is the tensor, at the door of it
 earlier children add up to and from which the later ones add up to the block's output.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from endlens.errors import ModelError
 from endlens.identity import Layout
-from endlens.model.hooks import Lender
+from endlens.model.parts.hooks import hooking
 from endlens.trace import MixerKind
 
 _RECURRENT_TYPES = ("linear", "mamba", "conv", "recurrent")
@@ -46,6 +46,16 @@ class Anatomy:
     head: tuple[nn.Module, ...]
     width: int
 
+    def moved(self, places: Mapping[nn.Module, nn.Module]) -> Self:
+        """The same parts, in another set of modules."""
+
+        def move(block: Block) -> Block:
+            parts = {k: places[v] for k, v in vars(block).items() if isinstance(v, nn.Module)}
+            return replace(block, **parts)  # type: ignore[arg-type]
+
+        head = tuple(places[module] for module in self.head)
+        return replace(self, blocks=tuple(map(move, self.blocks)), head=head)
+
 
 @dataclass
 class _Call:
@@ -56,10 +66,8 @@ class _Call:
     made: Tensor | None = None
 
 
-def dissect(
-    network: nn.Module, lender: Lender, ids: Tensor, layout: Layout, config: Any
-) -> Anatomy:
-    calls = _watch(network, lender, ids)
+def dissect(network: nn.Module, ids: Tensor, layout: Layout, config: Any) -> Anatomy:
+    calls = _watch(network, ids)
     stack = _find_blocks(network, calls, ids.shape[1], layout)
     types = getattr(config, "layer_types", None) or ()
     blocks = tuple(
@@ -77,7 +85,7 @@ def dissect(
     return Anatomy(blocks, tuple(head), stack[0].given.shape[-1])
 
 
-def _watch(network: nn.Module, lender: Lender, ids: Tensor) -> list[_Call]:
+def _watch(network: nn.Module, ids: Tensor) -> list[_Call]:
     calls: list[_Call] = []
     running: dict[nn.Module, _Call] = {}
     clock = count()
@@ -90,7 +98,7 @@ def _watch(network: nn.Module, lender: Lender, ids: Tensor) -> list[_Call]:
         if call := running.pop(module, None):
             call.left, call.made = next(clock), made.clone()
 
-    with lender.lend() as hooks:
+    with hooking() as hooks:
         for module in network.modules():
             hooks.before(module, partial(enter, module))
             hooks.after(module, partial(leave, module))
@@ -136,6 +144,11 @@ def _require_one_stream(stack: Sequence[_Call]) -> None:
 def _dissect_block(block: _Call, inside: list[_Call], layer_type: str, layout: Layout) -> Block:
     children = list(_outermost(inside))
     sublayers = [i for i, call in enumerate(children) if _has_matrix(call.module)]
+    inner = children[sublayers[0]] if len(sublayers) == 1 and not layout.mid else None
+    if inner and _same(inner.given, block.given):
+        wrapped = _dissect_block(inner, _within(inside, inner), layer_type, layout)
+        if wrapped.has_mid and not wrapped.lone:  # the block is inside a module of the user's
+            return replace(wrapped, module=block.module)
     mixer = children[sublayers[0]].module if sublayers else None
     kind = _kind(mixer, layer_type)
     if layout.mid:

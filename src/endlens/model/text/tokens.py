@@ -1,9 +1,10 @@
 """The one path from text to tokens."""
 
+import copy
 import hashlib
 import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -11,12 +12,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers.decoders import DecodeStream
 
+from endlens.batching import Ids
 from endlens.errors import InputError, ModelError, PromptError
-from endlens.model.template import ChatTemplate, Content, Rendered
+from endlens.model.text.template import ChatTemplate, Content, Rendered
 from endlens.prompts.messages import Prompt, as_messages
 
-Ids = NDArray[np.int64]
 Offsets = NDArray[np.int32]
 
 MAX_CHARACTERS_PER_TOKEN = 32
@@ -42,6 +44,13 @@ class Tokens:
         return int(np.argmax(self.offsets[:, 1] > start))
 
     @property
+    def sent_length(self) -> int:
+        """How many tokens lie wholly before the end of the sender's text."""
+        stop = max((content.stop for content in self.contents), default=0)
+        beyond = self.offsets[:, 1] > stop
+        return int(beyond.argmax()) if beyond.any() else len(self)
+
+    @property
     def open_thought(self) -> str:
         """The tag of a thought that the template has opened. The reply begins inside it."""
         after_sender = self.text[max((content.stop for content in self.contents), default=0) :]
@@ -63,10 +72,10 @@ class Encoder:
         if not getattr(tokenizer, "is_fast", False):
             raise ModelError("endlens needs a fast tokenizer, which tells where each token lies.")
         self._vocabulary = vocabulary
-        self._tokenizer = tokenizer
+        # A copy: a fast tokenizer keeps its options as state, and the user's may be set to truncate.
+        self._tokenizer = tokenizer = copy.deepcopy(tokenizer)
         self._context_length = context_length
         self._thinking = thinking
-        # A fast tokenizer keeps its options as state, so calls must not overlap.
         self._lock = threading.Lock()
         self._template = ChatTemplate(tokenizer, self._control_pattern, thinking)
 
@@ -125,6 +134,23 @@ class Encoder:
         kept = ids if keep_special else [i for i in ids if i not in self._unspoken]
         with self._lock:
             return str(self._tokenizer.decode(kept, clean_up_tokenization_spaces=False))
+
+    def piece_decoder(self) -> Callable[[int], str]:
+        """Takes a reply's tokens in turn, and gives the whole characters that each adds."""
+        stream = DecodeStream(skip_special_tokens=False)
+
+        def step(token: int) -> str:
+            nonlocal stream
+            if token in self._unspoken:
+                return ""
+            with self._lock:
+                try:
+                    return stream.step(self._tokenizer.backend_tokenizer, token) or ""
+                except Exception:  # stray bytes have spoiled a character that is already out
+                    stream = DecodeStream([token], skip_special_tokens=False)
+                    return "\ufffd"
+
+        return step
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         """Each token by itself, for display."""

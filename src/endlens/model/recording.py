@@ -1,0 +1,39 @@
+"""Requests whose states are written into one tensor, in the order given."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from endlens.batching import Ids
+from endlens.model.running.requests import Request, Taps
+
+
+class Recording:
+    def __init__(self, taps: Taps, sequences: Sequence[Ids], every_token: bool = False) -> None:
+        counts = [len(ids) if every_token else 1 for ids in sequences]
+        self.taps, self._tensors = taps, [torch.empty(0), torch.empty(0)]
+        *firsts, total = accumulate(counts, initial=0)
+        # Not a method: a cycle would keep the states alive until the collector runs.
+        write = partial(_write, self._tensors, total, len(taps.layers))
+        self.requests = [
+            Request(ids, len(ids) - count, partial(write, first))
+            for ids, count, first in zip(sequences, counts, firsts, strict=True)
+        ]
+
+    @property
+    def states(self) -> Tensor:
+        return self._tensors[0]
+
+    @property
+    def mid(self) -> Tensor:
+        return self._tensors[1]
+
+
+def _write(tensors: list[Tensor], total: int, layers: int, first: int, sites: Tensor) -> None:
+    for index, part in enumerate((sites[:, :layers], sites[:, layers:])):
+        if not len(tensors[index]):  # only now is the dtype known: some streams are in float32
+            tensors[index] = part.new_empty(total, *part.shape[1:])
+        tensors[index][first : first + len(part)] = part

@@ -1,0 +1,1 @@
+"""Tokens to states: one scheduler, and the lanes that run its passes."""

@@ -1,0 +1,115 @@
+"""Requests as the scheduler holds them."""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from endlens.batching import prefix_order, shared_length
+from endlens.model.running.lanes import Lane
+from endlens.model.running.prefixes import Node, Prefixes
+from endlens.model.running.requests import Reader, Request
+from endlens.model.running.sampling import ReplySettings, Sampler
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Requests of one kind can share a pass."""
+
+    lane: Lane
+    reader: Reader
+    depth: int
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.reader.cache_bytes if self.lane.shares else 0
+
+
+@dataclass(eq=False)
+class Seat:
+    """A request's place in the tree."""
+
+    request: Request
+    kind: Kind
+    leaf: Node
+    sampler: Sampler
+    own_tokens: int
+    """About how many slots it adds to those of its job. Most replies end before their limit."""
+    observed: int = 0
+    """How many of its tokens have been shown to the request, or passed over."""
+    is_closing: bool = False
+    """Whether its reply is whole, and the last token is fed only to be observed."""
+    is_paused: bool = False
+
+    @property
+    def tokens_left(self) -> int:
+        return sum(len(node) - node.computed for node in self.leaf.path())
+
+    def show_rows(self) -> None:
+        request = self.request
+        length = len(request.ids) + len(request.reply)
+        first = max(request.start, self.observed)
+        if request.ended or first >= length or (request.reply and not request.observes_reply):
+            return
+        parts: list[Tensor] = []
+        for node in reversed(self.leaf.path()):
+            if sum(map(len, parts)) < length - first and node.rows is not None:
+                parts.insert(0, node.rows)
+        self.observed = length
+        try:
+            request.observe((parts[0] if len(parts) == 1 else torch.cat(parts))[first - length :])
+        except Exception as error:
+            request.end(error)
+
+
+class Job:
+    """The requests of one caller, which takes its turn as one."""
+
+    def __init__(
+        self, requests: Sequence[Request], kind: Kind, settings: ReplySettings, salt: Hashable
+    ) -> None:
+        self.requests, self.kind, self.settings = requests, kind, settings
+        # With no cache, even a prefix in flight is not shared: timing would give it away.
+        self._owner = (kind, salt) if kind.cache_bytes else object()
+        self.waiting: deque[Seat] = deque()
+        """Those whose prompts are not done, with common prefixes side by side."""
+        self.decoding: list[Seat] = []
+        self.open = len(requests)
+        self.error: Exception | None = None
+
+    def seat(self, prefixes: Prefixes) -> None:
+        previous = self.requests[0].ids[:0]
+        for index in prefix_order([request.ids for request in self.requests]):
+            request = self.requests[index]
+            own = len(request.ids) - shared_length(previous, request.ids) + request.limit // 2
+            leaf, sampler = self._held(request, prefixes), Sampler(request, self.settings)
+            self.waiting.append(Seat(request, self.kind, leaf, sampler, own))
+            previous = request.ids
+
+    def sweep(self, prefixes: Prefixes) -> None:
+        """Let go of the requests that have ended, and move on those that have begun a reply."""
+        moved = []
+        while self.waiting and (self.waiting[0].request.ended or self.waiting[0].request.reply):
+            moved.append(self.waiting.popleft())
+        seats, self.decoding = [*self.decoding, *moved], []
+        for seat in seats:
+            if seat.request.ended:
+                prefixes.release(seat.leaf, self.kind.cache_bytes)
+                self.error = self.error or seat.request.error
+                self.open -= 1
+            else:
+                self.decoding.append(seat)
+
+    def _held(self, request: Request, prefixes: Prefixes) -> Node:
+        lane, ids = self.kind.lane, request.ids
+        # Any row of a cached prefix may be wanted later.
+        first_read = 0 if self.kind.cache_bytes else request.start
+        # A reply needs the last token's logits, which no prefix keeps.
+        shared = len(ids) - bool(request.limit or request.patch) if lane.shares else 0
+        branch = request.branch if lane.recurrent and self.kind.cache_bytes else None
+        node = prefixes.hold(self._owner, ids[:shared], first_read, branch)
+        if shared == len(ids):
+            return node
+        return prefixes.hold_alone(node, ids[shared:], first_read - shared)
