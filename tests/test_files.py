@@ -1,5 +1,6 @@
 """The prompt reader, by example."""
 
+import csv
 import datetime
 import decimal
 import io
@@ -7,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import openpyxl
 import pyarrow
@@ -282,3 +284,25 @@ def test_reading_text_imports_nothing_heavy(write):
     )
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"set()\n"
+
+
+def test_long_cells_are_read_without_touching_the_limit_of_the_csv_module(write):
+    cells = [letter * 200_000 for letter in "abc"]
+    long = write("long.csv", "id,prompt\n" + "".join(f"1,{cell}\n" for cell in cells))
+    many = write("many.csv", "id,prompt\n" + "1,Hi there\n" * 100)  # sampling stops midway
+    broken = write("broken.csv", 'id,prompt\n1,"never closed\n')
+    before = csv.field_size_limit(5)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert list(threads.map(read_prompts, [long] * 8)) == [cells] * 8
+        assert len(read_prompts(many)) == 100
+        assert "quote is not closed" in refusal(broken)
+        assert csv.field_size_limit() == 5
+    finally:
+        csv.field_size_limit(before)
+
+
+def test_importing_the_reader_leaves_the_limit_of_the_csv_module():
+    code = "import csv; csv.field_size_limit(5); import endlens.prompts.files.delimited; "
+    found = subprocess.check_output([sys.executable, "-c", code + "print(csv.field_size_limit())"])
+    assert int(found) == 5

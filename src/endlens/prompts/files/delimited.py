@@ -1,10 +1,11 @@
 """CSV and TSV. The delimiter is the one under which a header names the prompt column."""
 
-import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec, module_from_spec
 from itertools import islice
+from typing import Any
 
 from endlens.errors import InputError
 from endlens.prompts.files import tables
@@ -16,9 +17,18 @@ DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # Decoded text never holds it, so a line stays whole and quotes still work.
 SAMPLE_ROWS = 2 * tables.HEADER_SEARCH_ROWS
 
+# csv's limit on a cell is lower than a long prompt, and the whole process shares it.
+# A second instance of csv's parser module has a limit of its own.
+_spec: Any = find_spec("_csv")
+_csv = module_from_spec(_spec)
+_spec.loader.exec_module(_csv)
+_csv.field_size_limit(MAX_LINE_CHARACTERS)
+
 
 @dataclass(frozen=True)
-class Layout:
+class TableGuess:
+    """A delimiter, and the row that is the header under it."""
+
     delimiter: str
     header: GridRow
     is_doubtful: bool
@@ -31,51 +41,51 @@ class Layout:
 
 def looks_like_table(lines: Sequence[str], name: str, *, tabs_only: bool) -> bool:
     """Stricter than for a .csv file, since "Define goal, question" is a likely prompt."""
-    layout = _find_layout(lines, name, None)
-    if layout is None or layout.header.is_prose:
+    guess = _guess_table(lines, name, None)
+    if guess is None or guess.header.is_prose:
         return False
-    if len(layout.header.filled) == 1:
-        is_first = not any(line.strip() for line in lines[: layout.header.number - 1])
+    if len(guess.header.filled) == 1:
+        is_first = not any(line.strip() for line in lines[: guess.header.number - 1])
         return is_first and not tabs_only
-    return not layout.is_doubtful and (layout.delimiter == "\t" or not tabs_only)
+    return not guess.is_doubtful and (guess.delimiter == "\t" or not tabs_only)
 
 
 def may_be_table(lines: Sequence[str], name: str) -> bool:
-    return _find_layout(lines, name, None) is not None or _unknown_table(lines, name) is not None
+    return _guess_table(lines, name, None) is not None or _unknown_table(lines, name) is not None
 
 
 def delimited_rows(lines: Sequence[str], name: str, column: str | None) -> list[Row]:
     if not any(line.strip(DELIMITERS).strip() for line in lines):
         return []
-    layout = _find_layout(lines, name, column)
-    if layout is None:
+    guess = _guess_table(lines, name, column)
+    if guess is None:
         if sample := _unknown_table(lines, name):
             raise tables.unknown_header(sample, column)
         return tables.rows_without_header(list(_parse(lines, name, NO_DELIMITER)), column)
-    delimiter = NO_DELIMITER if layout.is_one_column else layout.delimiter
+    delimiter = NO_DELIMITER if guess.is_one_column else guess.delimiter
     # A title is free text, so its quotes need not be well formed.
-    above = _sample(lines[: layout.header.number - 1], name, delimiter)
-    is_padded = layout.header.is_prose
-    grid = list(_parse(lines, name, delimiter, layout.header.number, padded=is_padded))
+    above = _sample(lines[: guess.header.number - 1], name, delimiter)
+    is_padded = guess.header.is_prose
+    grid = list(_parse(lines, name, delimiter, guess.header.number, padded=is_padded))
     _check_widths(grid[0], grid[1:])
     return tables.rows_under_header(above + grid, len(above), column)
 
 
-def _find_layout(lines: Sequence[str], name: str, column: str | None) -> Layout | None:
-    layouts = []
+def _guess_table(lines: Sequence[str], name: str, column: str | None) -> TableGuess | None:
+    guesses = []
     for delimiter in DELIMITERS:
         sample = _sample(lines, name, delimiter)
         for index in tables.header_indexes(sample, column):
             header, body = sample[index], sample[index + 1 :]
             fitting = sum(len(r.cells) == len(header.cells) and not r.is_prose for r in body)
             is_doubtful = len(header.filled) == 1 or (index > 0 and 2 * fitting <= len(body))
-            layouts.append(Layout(delimiter, header, is_doubtful))
-    return min(layouts, key=_rank, default=None)
+            guesses.append(TableGuess(delimiter, header, is_doubtful))
+    return min(guesses, key=_rank, default=None)
 
 
-def _rank(layout: Layout) -> tuple[bool, int, int]:
+def _rank(guess: TableGuess) -> tuple[bool, int, int]:
     """The first header wins, unless it is a one-word title above a proper table."""
-    return layout.is_doubtful, layout.header.number, -len(layout.header.cells)
+    return guess.is_doubtful, guess.header.number, -len(guess.header.cells)
 
 
 def _unknown_table(lines: Sequence[str], name: str) -> list[GridRow] | None:
@@ -105,17 +115,15 @@ def _parse(
     padded: bool = False,
     strict: bool = True,
 ) -> Iterator[GridRow]:
-    # The module's limit is global, and by default lower than a long prompt.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     ended_lines = (line + "\n" for line in islice(lines, first_line - 1, None))
-    reader = csv.reader(ended_lines, delimiter=delimiter, skipinitialspace=padded, strict=strict)
+    reader = _csv.reader(ended_lines, delimiter=delimiter, skipinitialspace=padded, strict=strict)
     number = first_line
     try:
         for cells in reader:
             if "".join(cells).strip():
                 yield GridRow(number, f"{name}, line {number}", cells)
             number = first_line + reader.line_num
-    except csv.Error:
+    except _csv.Error:
         raise InputError(
             f"{name}, line {number}: a quote is not closed, or text follows the closing quote. "
             'Put the whole cell in quotes, and write each quote inside it as "".'
