@@ -30,6 +30,23 @@ def test_least_squares_recovers_an_affine_map(monkeypatch, sample_bytes):
     assert (lens(new, layer=1) - (new @ matrix + 7)).std() < 0.12
 
 
+def test_whitening_finds_the_leading_components_by_the_seed_alone():
+    trace = planted(lambda h: h)
+    signal = trace.states[:, 0, :4] @ (trace.states[:4, 2] - 3)
+    trace.states[:, 1] = signal + 0.01 * trace.states[:, 1]
+
+    def whitening(seed):
+        return corpus.Corpus(trace.states.split(1), trace.model, "cpu", seed).whitening(1, 4)
+
+    torch_state, numpy_state = torch.get_rng_state(), repr(np.random.get_state())
+    first, again = whitening(0), whitening(0)
+    assert torch.get_rng_state().equal(torch_state)
+    assert repr(np.random.get_state()) == numpy_state
+    assert first.matrix.equal(again.matrix)
+    assert not first.matrix.equal(whitening(1).matrix)
+    assert torch.allclose(first(trace.at(1)).T.cov(), torch.eye(4), atol=0.15)
+
+
 def test_the_endpoint_lens_learns_what_no_affine_map_can():
     trace = planted(lambda h: (h - 3).abs())
     fitted, new = trace.select(range(1300)), trace.select(range(1300, 1500))

@@ -118,16 +118,20 @@ class Corpus:
         return self._maps[layer]
 
     def whitening(self, layer: int, rank: int) -> Whitening:
+        from sklearn.utils.extmath import randomized_svd  # slow to import, and screening needs none
+
         frame = self._frame(layer)
         inputs = frame.inputs(self.pairs(self.sample[:4096], layer)[0])[:, :-1]
-        # A randomised range finder, with a generator of its own so that a seed decides it.
-        random = torch.Generator().manual_seed(self.seed)
-        mix = torch.randn(len(inputs), min(rank, *inputs.shape), generator=random).to(inputs)
-        basis = torch.linalg.qr(inputs.T @ (inputs @ (inputs.T @ mix))).Q
-        projected = inputs @ basis
-        variances, turn = torch.linalg.eigh((projected.T @ projected / len(inputs)).cpu().double())
-        scaled = (turn / (variances.clamp_min(0) + 0.05).sqrt()).to(basis)
-        return Whitening(frame.center, basis @ scaled / frame.spread[:, None])
+        # As left vectors, the axes are exactly uncorrelated however rough the approximation.
+        axes, singular, _ = randomized_svd(
+            inputs.T.numpy(force=True),
+            rank,
+            n_iter=1,
+            transpose=False,
+            random_state=np.random.RandomState(np.random.MT19937(self.seed)),
+        )
+        scaled = torch.from_numpy(axes / np.sqrt(singular**2 / len(inputs) + 0.05)).to(inputs)
+        return Whitening(frame.center, scaled / frame.spread[:, None])
 
     def _frame(self, layer: int) -> "_Frame":
         if layer not in self._frames:
