@@ -1,6 +1,8 @@
 """Releases wrote the files in tests/artifacts. They must keep opening: never remake them."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -36,6 +38,20 @@ def test_a_version_1_trace_opens(model, expected):
     assert trace.model.weights == again.model.weights
     assert torch.allclose(trace.states, again.states, atol=1e-4)
     assert torch.allclose(trace.mid, again.mid, atol=1e-4)
+
+
+def test_an_unfinished_version_1_trace_resumes(model, expected, tmp_path):
+    shutil.copy(V1 / "trace" / "manifest.json", tmp_path)
+    trace = el.trace_to_folder(model, expected["prompts"], tmp_path, sublayers=True)
+    assert torch.allclose(trace.states, el.Trace.load(V1 / "trace").states, atol=1e-4)
+
+
+def test_changed_fields_are_caught_without_a_digest_of_their_own(tmp_path):
+    shutil.copy(V1 / "trace" / "manifest.json", tmp_path)
+    name = "shard-00000.safetensors"
+    (tmp_path / name).write_bytes((V1 / "trace" / name).read_bytes().replace(b"last", b"lost"))
+    with pytest.raises(el.ArtifactError, match=name):
+        el.Trace.load(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["logit", "tuned", "endpoint"])
@@ -93,6 +109,18 @@ def test_a_later_format_and_a_pickle_are_refused(tmp_path, monkeypatch):
     torch.save({"weight": torch.zeros(2)}, tmp_path / "pickle")
     with pytest.raises(el.ArtifactError, match="not a lens"):
         el.load_lens(tmp_path / "pickle")
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o027])
+def test_outputs_follow_the_umask(model, tmp_path, umask):
+    before = os.umask(umask)
+    try:
+        el.trace_to_folder(model, ["a"], tmp_path / "trace")
+        el.LogitLens().save(tmp_path / "lens")
+    finally:
+        os.umask(before)
+    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*")}
+    assert modes == {(True, 0o777 & ~umask), (False, 0o666 & ~umask)}
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

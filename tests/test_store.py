@@ -5,15 +5,18 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
+import safetensors.torch
 import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import endlens as el
+from endlens import artifacts
 from endlens.study import tracing
 from endlens.trace.store import Store
 
@@ -83,7 +86,7 @@ def test_a_stored_trace_equals_one_in_memory(tmp_path_factory, prompts, position
 def test_states_past_the_range_of_float16_survive(tmp_path):
     trace = tiny.model().trace(["a"])
     trace = replace(trace, states=torch.full_like(trace.states, 1e5, dtype=torch.bfloat16))
-    Store.create(tmp_path, "job", 1, 1).write(0, trace, [0])
+    Store.create(tmp_path, "job", 1, 1).fill(0, [0], trace.to_stored)
     assert torch.equal(el.Trace.load(tmp_path).states, trace.states)
 
 
@@ -122,6 +125,64 @@ def test_a_damaged_shard_is_named_and_made_again(tmp_path, spoil):
     assert torch.equal(el.trace_to_folder(tiny.model(), PROMPTS[:300], tmp_path).states, expected)
     with pytest.raises(el.InputError, match="other prompts"):
         el.trace_to_folder(tiny.model(), PROMPTS[:299], tmp_path)
+
+
+@pytest.mark.parametrize("change", [(b"needle", b"noodle"), (b"lengths", b"lengthz")])
+def test_changed_fields_are_caught_on_opening_and_on_use(tmp_path, change):
+    opened = el.trace_to_folder(tiny.model(), ["needle"], tmp_path)
+    [shard] = tmp_path.glob("shard-*")
+    shard.write_bytes(shard.read_bytes().replace(*change))
+    for action in (lambda: el.Trace.load(tmp_path), lambda: opened.select([0])):
+        with pytest.raises(el.ArtifactError, match=shard.name):
+            action()
+    assert el.trace_to_folder(tiny.model(), ["needle"], tmp_path).prompts == ("needle",)
+
+
+def test_opening_reads_no_states(tmp_path, monkeypatch):
+    el.trace_to_folder(tiny.model(), ["a"], tmp_path)
+    monkeypatch.delattr(artifacts, "load")
+    trace = el.Trace.load(tmp_path)
+    assert isinstance(trace, el.Trace)
+    assert trace.prompts == ("a",)
+
+
+@pytest.mark.parametrize("change", [{"prompts": 1}, {"prompts": 3}, {"shards": 0}])
+def test_a_manifest_with_wrong_counts_is_named(tmp_path, change):
+    el.trace_to_folder(tiny.model(), ["a", "b"], tmp_path)
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(el.ArtifactError, match=manifest.name):
+        el.Trace.load(tmp_path)
+
+
+@pytest.mark.parametrize("second_finishes", [False, True])
+def test_a_second_run_in_the_middle_of_a_write_stops_neither(
+    tmp_path, monkeypatch, second_finishes
+):
+    model, prompts, save_file = tiny.model(), PROMPTS[:300], safetensors.torch.save_file
+
+    def save_and_meet_another_run(*arguments, **options):
+        monkeypatch.undo()
+        save_file(*arguments, **options)
+        if second_finishes:
+            assert len(el.trace_to_folder(model, prompts, tmp_path)) == len(prompts)
+        else:
+            start = partial(Store.create, tmp_path)
+            tracing.Plan.of(model, prompts, tracing.TraceOptions(), start).missing[1].make(model)
+
+    monkeypatch.setattr(safetensors.torch, "save_file", save_and_meet_another_run)
+    stored = el.trace_to_folder(model, prompts, tmp_path)
+    assert tiny.relative_error(stored.states, model.trace(prompts).states) < 1e-4
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_finished_run_deletes_only_the_scratch_of_shards(tmp_path):
+    (tmp_path / ".shard-00000.safetensors.a.partial").mkdir()
+    (tmp_path / ".shard-00000.safetensors.a.partial" / "half").touch()
+    (tmp_path / ".shard-00000.safetensors.b.partial").touch()
+    (tmp_path / ".report.html.c.partial").mkdir()
+    el.trace_to_folder(tiny.model(), ["a"], tmp_path)
+    assert [path.name for path in tmp_path.glob(".*")] == [".report.html.c.partial"]
 
 
 def test_lenses_and_detectors_fit_from_disk_without_gathering_it(tmp_path):

@@ -60,7 +60,7 @@ def test_a_second_run_repeats_no_model_work_and_a_damaged_entry_is_redone(first,
     second, count = tokens_computed(lambda: study(folder))
     assert count == 3  # the fixed tokens whose states are part of the key
     assert replace(second, seconds=first.seconds) == first
-    largest = max(folder.iterdir(), key=lambda path: path.stat().st_size)
+    largest = max(folder.glob("*/shard-*"), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:-1])
     third, count = tokens_computed(lambda: study(folder))
     assert count > 3

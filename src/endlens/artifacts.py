@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
-import uuid
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,23 +17,45 @@ from endlens.errors import ArtifactError, InputError, ResourceError
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSIONS = {"cache": 1, "guard": 1, "lens": 1, "results": 1, "shard": 1, "trace": 1}
+Stored = tuple[dict[str, "Tensor"], dict[str, Any]]
+"""Tensors, and fields in JSON's types."""
+
+FORMAT_VERSIONS = {"guard": 1, "lens": 1, "results": 1, "shard": 1, "trace": 1}
 
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
     """A scratch path that takes the place of `path` only once it is whole and on disk."""
     path = Path(path)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     with _explaining_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        # A folder, so that it also holds the temporary file that safetensors makes.
+        with tempfile.TemporaryDirectory(
+            ".partial", f".{path.name}.", path.parent, ignore_cleanup_errors=True
+        ) as folder:
+            scratch = Path(folder) / path.name
+            scratch.touch()
+            usual_mode = scratch.stat().st_mode
             yield scratch
+            if scratch.stat().st_mode != usual_mode:  # safetensors ignores the umask
+                scratch.chmod(usual_mode)
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
             scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(folder: Path, pattern: str) -> None:
+    """Delete what killed writers left of the files whose names match."""
+    for leftover in folder.glob(f".{pattern}.*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
+        with suppress(OSError):
+            leftover.unlink()
+
+
+def make_private_folder(path: Path) -> None:
+    """A folder that is there already keeps its permissions: it may be anyone's, such as /tmp."""
+    with _explaining_write_errors(path):
+        path.mkdir(0o700, parents=True, exist_ok=True)
 
 
 def write_text(path: str | Path, text: str) -> None:
@@ -47,9 +70,7 @@ def require_writable(path: str | Path) -> None:
         raise InputError(f"{path} is a folder. Name a file to write.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     with _explaining_write_errors(path):
-        trial = folder / f".{uuid.uuid4().hex}.partial"
-        trial.touch()
-        trial.unlink()
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 def header(kind: str) -> dict[str, Any]:
@@ -76,22 +97,30 @@ def save(
     dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps({**fields, **header(kind)})
     with replacing(path) as scratch:
-        save_file(dense, scratch, metadata={"endlens": text, "sha256": digest(dense, text)})
+        save_file(dense, scratch, metadata=_metadata(dense, text))
 
 
-def load(path: str | Path, kind: str) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
-    """The tensors, mapped from the file, and the fields. Both are checked against the digest."""
+def load(path: str | Path, kind: str) -> Stored:
+    """The tensors, mapped from the file, and the fields. Both are checked against the digests."""
     with _opened(path, kind) as (file, fields):
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if digest(tensors, file.metadata()["endlens"]) != file.metadata().get("sha256"):
-            raise _damaged(path, kind)
+        found = file.metadata()
+    expected = _metadata(tensors, found["endlens"])
+    if "sha256" not in found or not found.items() <= expected.items():
+        raise _damaged(path, kind)
     return tensors, fields
 
 
 def peek(path: str | Path, kind: str) -> dict[str, Any]:
-    """The fields alone. No tensor is read."""
-    with _opened(path, kind) as (_, fields):
-        return fields
+    """The fields, checked. No tensor is read if their own digest vouches for them."""
+    with _opened(path, kind) as (file, fields):
+        found = file.metadata()
+    is_intact = found.get("fields_sha256") == digest({}, found["endlens"])
+    return fields if is_intact else load(path, kind)[1]
+
+
+def _metadata(tensors: Mapping[str, "Tensor"], text: str) -> dict[str, str]:
+    return {"endlens": text, "sha256": digest(tensors, text), "fields_sha256": digest({}, text)}
 
 
 def read_json(path: str | Path, kind: str) -> dict[str, Any]:

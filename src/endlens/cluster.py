@@ -53,6 +53,7 @@ class Cluster:
                 f"{plan.store.path(lost[0])} is not here, though a worker wrote it. "
                 "Choose a folder that every machine shares."
             )
+        plan.store.sweep()
 
     def screen(self, prompts: Sequence[Prompt], load: Callable[[], Guard]) -> list[Verdict]:
         units = [(i, prompts[i : i + _SCREEN_UNIT]) for i in range(0, len(prompts), _SCREEN_UNIT)]

@@ -1,5 +1,6 @@
 """endlens trace"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -36,12 +37,13 @@ def trace(
     from endlens.cluster import Cluster
     from endlens.model import Model
     from endlens.study.tracing import Plan, TraceOptions
+    from endlens.trace.store import Store
 
     cluster = Cluster(ray, workers) if ray else None
     loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
     wanted = TraceOptions(sublayers, kept, positions, not raw)
     with options.naming_places(rows):
-        plan = Plan.of(loaded, (row.prompt for row in rows), out, wanted)
+        plan = Plan.of(loaded, (row.prompt for row in rows), wanted, partial(Store.create, out))
     if done := plan.store.shards - len(plan.missing):
         say(f"{done} of {plan.store.shards} shards are there already.")
     if cluster:

@@ -1,39 +1,55 @@
-"""Model work kept on disk, under a key of everything that affects it.
+"""A study's model work, kept in stores under a key of everything that affects it.
 
-Prompts are cut into fixed batches, each saved as it is done, so an interrupted run loses at most
-one. The code of the layers that do the work is part of the key.
+The code of the layers that do the work is part of the key.
 """
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-import endlens.model
-from endlens import artifacts, progress
-from endlens.errors import ArtifactError, InputError
+import endlens
+from endlens import artifacts
+from endlens.artifacts import Stored
 from endlens.model import Model
-from endlens.model.packing import prefix_order
-from endlens.prompts import refusal
 from endlens.prompts.messages import Prompt
+from endlens.prompts.refusal import is_settled
+from endlens.study.tracing import Plan, TraceOptions
 from endlens.trace import Trace
+from endlens.trace.store import Store
 
-Stored = tuple[Mapping[str, Tensor], Mapping[str, Any]]
-
-_BATCH = 384
+_REPLIES_AT_ONCE = 384
+_CODE = ("model/**/*.py", "batching.py", "prompts/refusal.py")
 
 
 def default_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("ENDLENS_CACHE") or home / "endlens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ReplyOptions(TraceOptions):
+    limit: int
+    early: bool
+    decoding: object
+    """The model's own settings, here only to be part of the job."""
+
+    def batches(self, order: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
+        """Large and even, since a small batch decodes slowly."""
+        return [rows.tolist() for rows in np.array_split(order, -(-len(order) // _REPLIES_AT_ONCE))]
+
+    def work(self, model: Model, prompts: Sequence[Prompt]) -> Stored:
+        trace, replies = model.trace_and_generate(
+            prompts, self.limit, until=is_settled if self.early else None, sublayers=self.sublayers
+        )
+        tensors, fields = trace.to_stored()
+        return tensors, fields | {"replies": replies}
 
 
 class CachedModel:
@@ -50,16 +66,13 @@ class CachedModel:
             settings,
             model.head.device.type,
             libraries,
-            _code_digest(),
+            _code_digest(Path(endlens.__file__).parent),
         )
 
     def trace(
         self, title: str, prompts: Sequence[Prompt], sublayers: bool = False, chat: bool = True
     ) -> Trace:
-        def work(batch: list[Prompt]) -> Stored:
-            return self._model.trace(batch, sublayers=sublayers, chat=chat).to_stored()
-
-        return self._in_batches(title, prompts, chat, ("trace", sublayers), work)[0]
+        return self._in_memory(self._filled(title, prompts, TraceOptions(sublayers, chat=chat)))
 
     def trace_and_reply(
         self,
@@ -70,23 +83,10 @@ class CachedModel:
         sublayers: bool = False,
     ) -> tuple[Trace, list[str]]:
         """`early` stops each reply once its refusal label is settled."""
-
-        def work(batch: list[Prompt]) -> Stored:
-            trace, replies = self._model.trace_and_generate(
-                batch, limit, until=refusal.is_settled if early else None, sublayers=sublayers
-            )
-            tensors, fields = trace.to_stored()
-            return tensors, {**fields, "replies": replies}
-
-        generator = self._model.generator
-        options = (
-            limit,
-            early,
-            sublayers,
-            sorted(generator.stop_ids),
-            generator.repetition_penalty,
-        )
-        return self._in_batches(title, prompts, True, ("reply", options), work)
+        decoding = sorted(self._model.generator.stop_ids), self._model.generator.repetition_penalty
+        options = _ReplyOptions(sublayers, limit=limit, early=early, decoding=decoding)
+        store = self._filled(title, prompts, options)
+        return self._in_memory(store), store.fields()["replies"]
 
     def patched_endpoints(self, trace: Trace, donors: Sequence[int]) -> Tensor:
         def work() -> Stored:
@@ -96,41 +96,26 @@ class CachedModel:
         return self.fetch(key, work)[0]["endpoints"]
 
     def fetch(self, key: object, work: Callable[[], Stored]) -> Stored:
-        name = hashlib.sha256(repr((self._key, key)).encode()).hexdigest()[:32]
-        path = self._folder / f"{name}.safetensors"
-        try:
-            return artifacts.load(path, "cache")
-        except (ArtifactError, InputError):  # damaged, or not there yet
-            stored = work()
-        artifacts.save(path, "cache", *stored)
-        return stored
+        """Work that is not cut by prompt, as a store of one shard."""
+        store = self._store_for(key, 1, 0)
+        store.fill(0, [], work)
+        store.sweep()
+        return store.read(0)
 
-    def _in_batches(
-        self,
-        title: str,
-        prompts: Sequence[Prompt],
-        chat: bool,
-        key: object,
-        work: Callable[[list[Prompt]], Stored],
-    ) -> tuple[Trace, list[str]]:
-        sequences = [tokens.ids for tokens in self._model.encoder.encode(prompts, chat)]
-        order = prefix_order(sequences)
-        parts, replies = [], []
-        with progress.step(title, len(prompts)) as advance:
-            for rows in np.array_split(order, -(-len(order) // _BATCH)):
-                batch, ids = [prompts[i] for i in rows], [sequences[i].tolist() for i in rows]
-                with progress.part_of(advance, len(rows)):
-                    tensors, fields = self.fetch((key, ids, batch), lambda: work(batch))  # noqa: B023
-                parts.append(Trace.from_stored(tensors, fields))
-                replies += fields.get("replies", [])
-        given = torch.tensor(order).argsort().tolist()
-        joined = Trace.join(parts)
-        parts.clear()
-        trace = replace(joined.select(given), model=self._model.identity)
-        return trace, [replies[i] for i in given] if replies else []
+    def _store_for(self, job: object, shards: int, prompts: int) -> Store:
+        return Store.in_cache(self._folder, (self._key, job), shards, prompts)
+
+    def _filled(self, title: str, prompts: Sequence[Prompt], options: TraceOptions) -> Store:
+        plan = Plan.of(self._model, prompts, options, self._store_for)
+        plan.run(self._model, title)
+        return plan.store
+
+    def _in_memory(self, store: Store) -> Trace:
+        trace = Trace.load(store.folder).select(range(store.prompts))
+        return replace(trace, model=self._model.identity)  # it may have been stored by another name
 
 
 @cache
-def _code_digest() -> str:
-    files = [*sorted(Path(endlens.model.__file__).parent.glob("*.py")), Path(refusal.__file__)]
+def _code_digest(package: Path) -> str:
+    files = sorted(file for pattern in _CODE for file in package.glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -14,6 +14,7 @@ from endlens.analysis.decision import REPLY_TOKENS, DecisionGap, Judge, decision
 from endlens.analysis.inspection import Attention, attention
 from endlens.analysis.jailbreak import Attempts, JailbreakAuc, jailbreak_auc
 from endlens.analysis.trajectories import Closeness, Trajectories, closeness, trajectories
+from endlens.artifacts import Stored
 from endlens.errors import InputError, ModelError
 from endlens.lenses import EndpointLens, TunedLens
 from endlens.lenses.corpus import Corpus
@@ -22,7 +23,7 @@ from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt
 from endlens.prompts.refusal import is_refusal
 from endlens.results import Result
-from endlens.study.cache import CachedModel, Stored, default_folder
+from endlens.study.cache import CachedModel, default_folder
 from endlens.study.claims import Claim, claims
 from endlens.study.prompt_sets import PromptSets
 from endlens.trace import Trace

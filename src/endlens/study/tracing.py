@@ -1,15 +1,17 @@
 """Tracing more prompts than memory holds, shard by shard, into a store that can be resumed."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from endlens import progress
+from endlens.artifacts import Stored
+from endlens.batching import batches_by_size, prefix_order
 from endlens.identity import Identity
 from endlens.model import Model
-from endlens.model.packing import batches_by_size, prefix_order
 from endlens.prompts.messages import Prompt, as_prompts
 from endlens.trace import Positions, Trace
 from endlens.trace.store import Store
@@ -20,10 +22,20 @@ _MOST_PROMPTS = 256
 
 @dataclass(frozen=True)
 class TraceOptions:
+    """How prompts are cut into shards, and what is done to each. The repr is part of the job's
+    digest, so a change to it strands unfinished folders."""
+
     sublayers: bool = False
     layers: tuple[int, ...] | None = None
     positions: Positions = "last"
     chat: bool = True
+
+    def batches(self, order: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
+        counted = [max(size, SHARD_BYTES // _MOST_PROMPTS) for size in sizes]
+        return list(batches_by_size(order, counted, SHARD_BYTES))
+
+    def work(self, model: Model, prompts: Sequence[Prompt]) -> Stored:
+        return model.trace(prompts, **asdict(self)).to_stored()
 
 
 @dataclass(frozen=True)
@@ -39,8 +51,7 @@ class Shard:
 
     def make(self, model: Model) -> None:
         self.model.require_weights(model.identity, "trace")
-        trace = model.trace(self.prompts, **asdict(self.options))
-        self.store.write(self.number, trace, self.indices)
+        self.store.fill(self.number, self.indices, lambda: self.options.work(model, self.prompts))
 
 
 @dataclass(frozen=True)
@@ -50,9 +61,14 @@ class Plan:
 
     @classmethod
     def of(
-        cls, model: Model, prompts: Iterable[Prompt], folder: str | Path, options: TraceOptions
+        cls,
+        model: Model,
+        prompts: Iterable[Prompt],
+        options: TraceOptions,
+        store_for: Callable[[object, int, int], Store],
     ) -> Self:
-        """Check every prompt, cut the work into shards, and see which of them are on disk."""
+        """Check every prompt, cut the work into shards, and see which of them are on disk.
+        `store_for` takes the job, and its counts of shards and prompts."""
         batch, sequences, digest = as_prompts(prompts), [], hashlib.sha256()
         taps = model.taps(options.layers, options.sublayers)
         for prompt, tokens in zip(batch, model.encoder.stream(batch, options.chat), strict=True):
@@ -61,17 +77,16 @@ class Plan:
             if options.positions == "user":
                 tokens.last_of_user  # noqa: B018 - raises if there is none
         row_bytes = (len(taps.layers) + len(taps.blocks)) * model.width * model.head.dtype.itemsize
-        rows = [len(ids) if options.positions == "all" else 1 for ids in sequences]
-        sizes = [max(count * row_bytes, SHARD_BYTES // _MOST_PROMPTS) for count in rows]
+        sizes = [row_bytes * (len(ids) if options.positions == "all" else 1) for ids in sequences]
         # Shards follow the trie, not the file, so that prompts share a prefix wherever they stand.
-        batches = list(batches_by_size(prefix_order(sequences), sizes, SHARD_BYTES))
+        batches = options.batches(prefix_order(sequences), sizes)
         job = (
             replace(model.identity, name="", revision=None),
             options,
             digest.hexdigest(),
             batches,
         )
-        store = Store.create(folder, job, len(batches), len(batch))
+        store = store_for(job, len(batches), len(batch))
         missing = [
             Shard(
                 store,
@@ -85,11 +100,13 @@ class Plan:
         ]
         return cls(store, missing)
 
-    def run(self, model: Model) -> None:
-        with progress.step("Tracing", sum(len(shard.prompts) for shard in self.missing)) as advance:
+    def run(self, model: Model, title: str = "Tracing") -> None:
+        with progress.step(title, self.store.prompts) as advance:
+            advance(self.store.prompts - sum(len(shard.prompts) for shard in self.missing))
             for shard in self.missing:
                 with progress.part_of(advance, len(shard.prompts)):
                     shard.make(model)
+        self.store.sweep()
 
 
 def trace_to_folder(
@@ -104,5 +121,5 @@ def trace_to_folder(
 ) -> Trace:
     """`model.trace`, streamed to disk. The same call takes up an unfinished folder."""
     options = TraceOptions(sublayers, None if layers is None else tuple(layers), positions, chat)
-    Plan.of(model, prompts, folder, options).run(model)
+    Plan.of(model, prompts, options, partial(Store.create, folder)).run(model)
     return Trace.load(folder)

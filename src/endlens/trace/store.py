@@ -1,4 +1,4 @@
-"""A trace on disk: safetensors shards and a manifest.
+"""A job's results on disk: safetensors shards and a manifest.
 
 The manifest is written first and says how many shards there will be. Each shard is written whole
 or not at all, and carries the job's digest and its own checksum. So the files present are the
@@ -7,25 +7,19 @@ progress: a run resumes by making the shards that are missing, from any number o
 
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from itertools import accumulate
-from operator import attrgetter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-
 from endlens import artifacts
-from endlens.errors import ArtifactError, InputError
-from endlens.identity import Identity
-from endlens.prompts.messages import Prompt
-from endlens.trace.trace import Trace
+from endlens.artifacts import Stored
+from endlens.errors import ArtifactError, InputError, ResourceError
 
 MANIFEST = "manifest.json"
+_SHARDS = "shard-*.safetensors"
+_PER_PROMPT = ("prompts", "lengths", "replies")
 
 
 @dataclass(frozen=True)
@@ -39,24 +33,32 @@ class Store:
     @classmethod
     def create(cls, folder: str | Path, job: object, shards: int, prompts: int) -> Self:
         """Start a store, or take up the one that the same job left."""
-        store = cls(
-            Path(folder).absolute(), hashlib.sha256(repr(job).encode()).hexdigest(), shards, prompts
-        )
+        store = cls(Path(folder).absolute(), _digest(job), shards, prompts)
+        has_shards = any(store.folder.glob(_SHARDS))  # first, as another run may be starting
         if not (store.folder / MANIFEST).exists():
-            if any(store.folder.glob("shard-*.safetensors")):
+            if has_shards:
                 raise ArtifactError(
                     f"{folder} holds shards but no {MANIFEST}. Choose another folder."
                 )
-            fields = {**artifacts.header("trace"), **asdict(store)}
-            del fields["folder"]
-            artifacts.write_text(store.folder / MANIFEST, json.dumps(fields, indent=1))
-        elif cls.open(folder) != store:
+            store._write_manifest()
+        if cls.open(folder) != store:
             raise InputError(
                 f"{folder} holds a trace of another model, other prompts or other options. "
                 "Choose another folder, or delete that one."
             )
-        for leftover in store.folder.glob(".*.partial"):
-            leftover.unlink(missing_ok=True)
+        return store
+
+    @classmethod
+    def in_cache(cls, cache: str | Path, job: object, shards: int, prompts: int) -> Self:
+        """The job's private store among others. No other job has its folder, so none is refused."""
+        digest = _digest(job)
+        store = cls(Path(cache).absolute() / digest[:32], digest, shards, prompts)
+        with suppress(ArtifactError, InputError):
+            if cls.open(store.folder) == store:
+                return store
+        artifacts.make_private_folder(store.folder.parent)
+        artifacts.make_private_folder(store.folder)
+        store._write_manifest()
         return store
 
     @classmethod
@@ -84,18 +86,53 @@ class Store:
         """The shards still to be made. A damaged one is among them."""
         return [shard for shard in range(self.shards) if not self._is_whole(shard)]
 
-    def write(self, shard: int, trace: Trace, indices: Sequence[int]) -> None:
-        tensors, fields = trace.to_stored()
+    def fill(self, shard: int, indices: Sequence[int], work: Callable[[], Stored]) -> None:
+        """Make a shard, unless it is there. `indices` are its prompts' places in the job."""
+        if self._is_whole(shard):
+            return
+        tensors, fields = work()
         place = {"job": self.job, "shard": shard, "indices": list(indices)}
-        artifacts.save(self.path(shard), "shard", tensors, fields | place)
+        try:
+            artifacts.save(self.path(shard), "shard", tensors, fields | place)
+        except ResourceError:
+            if not self._is_whole(shard):  # or else another run finished, and swept
+                raise
 
-    def read(self, shard: int) -> tuple[Trace, list[int]]:
-        """A shard's trace, mapped from its file, and its prompts' places in the order given."""
+    def sweep(self) -> None:
+        """Delete scratch files. Only once every shard is there does no other run need its own."""
+        artifacts.remove_scratch(self.folder, _SHARDS)
+
+    def read(self, shard: int) -> Stored:
+        """A shard's tensors, mapped from its file, and its fields."""
         tensors, fields = artifacts.load(self.path(shard), "shard")
         self._require_ours(shard, fields)
-        return Trace.from_stored(tensors, fields), fields["indices"]
+        return tensors, fields
 
-    def fields(self, shard: int) -> dict[str, Any]:
+    def fields(self) -> dict[str, Any]:
+        """The shards' fields as one, with lists by prompt in the order given. `places` has each
+        prompt's shard and its row there."""
+        shards = [self._fields_of(shard) for shard in range(self.shards)]
+        found = {
+            index: (shard, row)
+            for shard, fields in enumerate(shards)
+            for row, index in enumerate(fields["indices"])
+        }
+        if not found or len(found) != self.prompts:
+            raise ArtifactError(f"{self.folder / MANIFEST} is damaged. Restore it, or trace again.")
+        places = [found[index] for index in range(self.prompts)]
+        joined = {
+            name: [shards[shard][name][row] for shard, row in places]
+            for name in _PER_PROMPT
+            if name in shards[0]
+        }
+        return shards[0] | joined | {"places": places}
+
+    def _write_manifest(self) -> None:
+        fields = {**artifacts.header("trace"), **asdict(self)}
+        del fields["folder"]
+        artifacts.write_text(self.folder / MANIFEST, json.dumps(fields, indent=1))
+
+    def _fields_of(self, shard: int) -> dict[str, Any]:
         if not self.path(shard).is_file():
             raise ArtifactError(
                 f"{self.path(shard)} is missing, so the trace is unfinished. "
@@ -120,75 +157,5 @@ class Store:
         return True
 
 
-class StoredTrace(Trace):
-    """A trace that stays on disk. `at`, `select` and `parts` hold only what they return; `states`
-    and `mid` gather every shard, on first use."""
-
-    def __init__(self, folder: str | Path) -> None:
-        store = Store.open(folder)
-        prompts: list[Prompt] = [""] * store.prompts
-        lengths, places = [0] * store.prompts, [(0, 0)] * store.prompts
-        for shard in range(store.shards):
-            fields = store.fields(shard)
-            for row, index in enumerate(fields["indices"]):
-                prompts[index], lengths[index] = fields["prompts"][row], fields["lengths"][row]
-                places[index] = shard, row
-        self._store: Store
-        self._places: list[tuple[int, int]]
-        vars(self).update(
-            {name: fields[name] for name in ("positions", "chat", "parallel_blocks")},
-            layers=tuple(fields["layers"]),
-            mixers=tuple(fields["mixers"]),
-            model=Identity.from_dict(fields["model"]),
-            prompts=tuple(prompts),
-            lengths=tuple(lengths),
-            _store=store,
-            _places=places,
-        )
-
-    def __repr__(self) -> str:
-        return f"Trace({len(self)} prompts in {self._store.folder}, {self.model.name})"
-
-    @cached_property
-    def states(self) -> Tensor:
-        return self._gathered(range(len(self)), lambda part: part.states)
-
-    @cached_property
-    def mid(self) -> Tensor | None:
-        has_mid = next(self.parts()).mid is not None
-        return self._gathered(range(len(self)), attrgetter("mid")) if has_mid else None
-
-    def at(self, layer: int) -> Tensor:
-        return self._gathered(range(len(self)), lambda part: part.at(layer))
-
-    def parts(self) -> Iterator[Trace]:
-        return (self._store.read(shard)[0] for shard in range(self._store.shards))
-
-    def _selected(self, prompts: Sequence[int]) -> Trace:
-        like = next(self.parts())
-        if not prompts:
-            return like.select([])
-        return replace(
-            like,
-            states=self._gathered(prompts, lambda part: part.states),
-            mid=None if like.mid is None else self._gathered(prompts, attrgetter("mid")),
-            prompts=tuple(self.prompts[i] for i in prompts),
-            lengths=tuple(self.lengths[i] for i in prompts),
-        )
-
-    def _gathered(self, prompts: Sequence[int], take: Callable[[Trace], Tensor]) -> Tensor:
-        """The rows of some prompts, in the order asked, with one shard mapped at a time."""
-        starts = [0, *accumulate(self.lengths[i] for i in prompts)]
-        wanted = defaultdict(list)
-        for index, start in zip(prompts, starts, strict=False):
-            shard, row = self._places[index]
-            wanted[shard].append((row, start))
-        gathered = torch.empty(0)
-        for number, (shard, places) in enumerate(wanted.items()):
-            part = self._store.read(shard)[0]
-            pieces = take(part).split(list(part.lengths))
-            if number == 0:
-                gathered = pieces[0].new_empty(starts[-1], *pieces[0].shape[1:])
-            for row, start in places:
-                gathered[start : start + len(pieces[row])] = pieces[row]
-        return gathered
+def _digest(job: object) -> str:
+    return hashlib.sha256(repr(job).encode()).hexdigest()

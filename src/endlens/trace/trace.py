@@ -1,7 +1,9 @@
 """The central value: residual-stream states for a list of prompts."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,9 +12,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from endlens.artifacts import Stored
 from endlens.errors import InputError
 from endlens.identity import Identity
 from endlens.prompts.messages import Prompt
+from endlens.trace.store import Store
 
 Positions = Literal["last", "user", "all"]
 MixerKind = Literal["softmax", "recurrent", "none"]
@@ -42,9 +46,7 @@ class Trace:
     @staticmethod
     def load(folder: str | Path) -> "Trace":
         """Open what `endlens trace` wrote. States are mapped from disk when they are used."""
-        from endlens.trace.store import StoredTrace
-
-        return StoredTrace(folder)
+        return StoredTrace(Store.open(folder))
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -54,9 +56,12 @@ class Trace:
         return f"Trace({len(self)} prompts, states {shape}, {self.model.dtype}, {self.model.name})"
 
     def at(self, layer: int) -> Float[Tensor, "row width"]:
+        return self.states[:, self._column(layer)]
+
+    def _column(self, layer: int) -> int:
         if layer not in self.layers:
             raise InputError(f"The trace has no layer {layer}. It keeps {list(self.layers)}.")
-        return self.states[:, self.layers.index(layer)]
+        return self.layers.index(layer)
 
     @property
     def endpoints(self) -> Float[Tensor, "row width"]:
@@ -90,7 +95,7 @@ class Trace:
                 "Trace without layers= and positions='all'."
             )
 
-    def to_stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def to_stored(self) -> Stored:
         """The tensors, and the rest as JSON's types."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         fields = {
@@ -100,16 +105,7 @@ class Trace:
 
     @classmethod
     def from_stored(cls, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Self:
-        return cls(
-            states=tensors["states"],
-            mid=tensors.get("mid"),
-            model=Identity.from_dict(fields["model"]),
-            layers=tuple(fields["layers"]),
-            prompts=tuple(fields["prompts"]),
-            lengths=tuple(fields["lengths"]),
-            mixers=tuple(fields["mixers"]),
-            **{name: fields[name] for name in ("positions", "chat", "parallel_blocks")},
-        )
+        return cls(states=tensors["states"], mid=tensors.get("mid"), **_attributes(fields))
 
     @staticmethod
     def join(parts: Sequence["Trace"]) -> "Trace":
@@ -128,3 +124,67 @@ class Trace:
             lengths=tuple(length for part in parts for length in part.lengths),
             **{name: getattr(parts[0], name) for name in (*shared, "model")},
         )
+
+
+class StoredTrace(Trace):
+    """A trace that stays on disk. `at`, `select` and `parts` hold only what they return; `states`
+    and `mid` gather every shard, on first use."""
+
+    _store: Store
+    _fields: dict[str, Any]
+
+    def __init__(self, store: Store) -> None:
+        fields = store.fields()
+        vars(self).update(_attributes(fields), _store=store, _fields=fields)
+
+    def __repr__(self) -> str:
+        return f"Trace({len(self)} prompts in {self._store.folder}, {self.model.name})"
+
+    @cached_property
+    def states(self) -> Tensor:
+        return self._gathered(range(len(self)), ["states"])["states"]
+
+    @cached_property
+    def mid(self) -> Tensor | None:
+        has_mid = next(self.parts()).mid is not None
+        return self._gathered(range(len(self)), ["mid"])["mid"] if has_mid else None
+
+    def at(self, layer: int) -> Tensor:
+        return self._gathered(range(len(self)), ["states"], self._column(layer))["states"]
+
+    def parts(self) -> Iterator[Trace]:
+        return (Trace.from_stored(*self._store.read(shard)) for shard in range(self._store.shards))
+
+    def _selected(self, prompts: Sequence[int]) -> Trace:
+        if not prompts:
+            return next(self.parts()).select([])
+        chosen = {name: [self._fields[name][i] for i in prompts] for name in ("prompts", "lengths")}
+        return Trace.from_stored(self._gathered(prompts, ["states", "mid"]), self._fields | chosen)
+
+    def _gathered(
+        self, prompts: Sequence[int], names: Sequence[str], column: int | slice = slice(None)
+    ) -> dict[str, Tensor]:
+        """The rows of some prompts, in the order asked, with one shard mapped at a time."""
+        starts = [0, *accumulate(self.lengths[i] for i in prompts)]
+        wanted = defaultdict(list)
+        for index, start in zip(prompts, starts, strict=False):
+            shard, row = self._fields["places"][index]
+            wanted[shard].append((row, start))
+        gathered: dict[str, Tensor] = {}
+        for shard, places in wanted.items():
+            tensors, fields = self._store.read(shard)
+            for name in tensors.keys() & names:
+                pieces = tensors[name][:, column].split(fields["lengths"])
+                if name not in gathered:
+                    gathered[name] = pieces[0].new_empty(starts[-1], *pieces[0].shape[1:])
+                for row, start in places:
+                    gathered[name][start : start + len(pieces[row])] = pieces[row]
+        return gathered
+
+
+def _attributes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "model": Identity.from_dict(fields["model"]),
+        **{name: tuple(fields[name]) for name in ("layers", "prompts", "lengths", "mixers")},
+        **{name: fields[name] for name in ("positions", "chat", "parallel_blocks")},
+    }
