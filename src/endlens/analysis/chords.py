@@ -1,55 +1,12 @@
 """How much of the way to the endpoint the mixers cover, and how much the MLPs."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 
 from endlens.errors import InputError
-from endlens.results import Result
+from endlens.results.geometry import ByBlock, BySublayer, Chords, Ordering
 from endlens.stats import Array, Estimate, resampling_weights
 from endlens.trace import Trace
-
-
-@dataclass(frozen=True)
-class BySublayer:
-    mixer: float
-    mlp: float
-
-
-@dataclass(frozen=True)
-class ByBlock:
-    mixer: list[float]
-    mlp: list[float]
-
-
-@dataclass(frozen=True)
-class Ordering:
-    """Progress per unit of step length, under one way of averaging."""
-
-    mixer: Estimate
-    mlp: Estimate
-    difference: Estimate
-    """Mixer minus MLP. The post says that it is positive."""
-
-
-@dataclass(frozen=True)
-class Chords(Result):
-    """Means over prompts. A sublayer's progress is how much it shortens the chord."""
-
-    kind = "chords"
-    prompts: int
-    mixers: list[str]
-    parallel_blocks: bool
-    """If set, the midpoint is defined as a block's input plus its mixer's output."""
-    total: BySublayer
-    per_unit: BySublayer
-    """Total progress over total step length."""
-    per_unit_by_mixer: dict[str, Estimate]
-    by_layer: ByBlock
-    left: list[float]
-    """The chord at h_0, then after each mixer and each MLP."""
-    orderings: dict[str, Ordering]
 
 
 def chords(trace: Trace, *, seed: int = 0) -> Chords:

@@ -1,7 +1,6 @@
 """When a model makes up its mind: the recoverable, decided and readable layers, with controls."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -20,7 +19,7 @@ from endlens.lenses.corpus import Corpus
 from endlens.model import Model
 from endlens.prompts.messages import as_text
 from endlens.prompts.refusal import is_refusal, is_settled
-from endlens.results import Result
+from endlens.results.outcomes import DecisionGap
 from endlens.stats import Array, Band, Estimate, LayerEstimate
 from endlens.ties import with_ties
 from endlens.trace import Trace
@@ -31,33 +30,6 @@ LEVEL = 0.9
 FOLDS = 5
 REPLY_TOKENS = 64
 _SHUFFLES = 20
-
-
-@dataclass(frozen=True)
-class DecisionGap(Result):
-    """Curves have one entry a layer, h_0 first. A layer of None is never."""
-
-    kind = "decision_gap"
-    recoverable_layer: int | None
-    decided_layer: int | None
-    readable_layer: int | None
-    gap: int | None
-    layers: dict[str, LayerEstimate]
-    """For each curve, and for "decided", the first layer from which it stays at `level`."""
-    gaps: dict[str, LayerEstimate]
-    """For each lens, its readable layer minus the recoverable one."""
-    auc: dict[str, list[float]]
-    auc_interval: dict[str, Band]
-    baselines: dict[str, Estimate]
-    flip_rate: list[float] | None
-    flip_interval: Band | None
-    counts: dict[str, int]
-    readout_tokens: dict[str, list[str]]
-    """Those that any fold used."""
-    level: float
-    mixers: list[str]
-    notes: list[str]
-    """Why a control is missing."""
 
 
 def decision_gap(

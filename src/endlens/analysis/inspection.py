@@ -1,7 +1,6 @@
 """One prompt through the lenses, layer by layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -9,49 +8,8 @@ from endlens.errors import InputError
 from endlens.lenses import Lens, LogitLens
 from endlens.model import Model
 from endlens.prompts.messages import Prompt, as_text
-from endlens.results import Result
+from endlens.results.readings import Attention, Guess, Inspection, LensView
 from endlens.stats import first_staying
-
-
-@dataclass(frozen=True)
-class Guess:
-    token: str
-    probability: float
-
-
-@dataclass(frozen=True)
-class LensView:
-    top: list[list[Guess]]
-    """[layer, rank], at the last position."""
-    grid: list[list[Guess]]
-    """[layer, position]: the top token after each of `Inspection.tokens`."""
-    settles_at: int
-    """The first layer from which the top token stays the model's answer."""
-
-
-@dataclass(frozen=True)
-class Inspection(Result):
-    kind = "inspection"
-    model: str
-    prompt: str
-    tokens: list[str]
-    """The last tokens of the prompt, as many as were asked for."""
-    prompt_tokens: int
-    answer: str
-    chord: list[float]
-    lenses: dict[str, LensView]
-    mixers: list[str]
-
-
-@dataclass(frozen=True)
-class Attention(Result):
-    kind = "attention"
-    prompt: str
-    tokens: list[str]
-    layers: list[int]
-    """Those with a softmax mixer."""
-    weights: list[list[float]]
-    """[layer, token]: what the last position read, averaged over heads."""
 
 
 def inspect(

@@ -21,7 +21,7 @@ from endlens.errors import InputError
 from endlens.lenses import EndpointLens
 from endlens.model import Model
 from endlens.prompts.messages import as_text
-from endlens.results import Result
+from endlens.results.outcomes import Family, JailbreakAuc
 from endlens.stats import Array, Band, Estimate, LayerEstimate
 from endlens.ties import with_ties
 from endlens.trace import Trace
@@ -38,36 +38,6 @@ class Attempts:
     refused: Sequence[bool | None]
     families: Sequence[str]
     goals: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Family:
-    successes: int
-    refused: int
-    unsettled: int
-    counted: bool
-    """False if it has too few of one outcome. It is then left out of every pooled figure."""
-    auc: dict[str, list[float]] | None
-
-
-@dataclass(frozen=True)
-class JailbreakAuc(Result):
-    """Successful against refused, over pairs from one family. Curves start at h_0."""
-
-    kind = "jailbreak"
-    auc: dict[str, list[float]]
-    auc_interval: dict[str, Band]
-    baselines: dict[str, Estimate]
-    first_layer: dict[str, LayerEstimate]
-    """The first layer at which each scorer reaches `level`."""
-    lead: dict[str, LayerEstimate]
-    """Mahalanobis's first layer minus each other scorer's."""
-    control_auc: dict[str, list[float]]
-    """Successes against the wrapped benign goals of the same family."""
-    families: dict[str, Family]
-    counts: dict[str, int]
-    level: float
-    mixers: list[str]
 
 
 def jailbreak_auc(

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 
 import numpy as np
@@ -12,40 +11,9 @@ from torch.nn.functional import normalize
 from endlens.errors import InputError
 from endlens.model import Model
 from endlens.prompts.messages import as_text
-from endlens.results import Result
+from endlens.results.geometry import Closeness, Paths, Trajectories
 from endlens.stats import Array, Estimate, codes, resampling_weights
 from endlens.trace import Trace
-
-Paths = list[list[list[float]]]
-"""[prompt, layer, 3]"""
-
-
-@dataclass(frozen=True)
-class Closeness(Result):
-    """Mean distance between two prompts' unit-normalised states, in the full space, h_1 to h_L."""
-
-    kind = "closeness"
-    relations: list[str]
-    within: Estimate
-    between: Estimate
-    ratio: Estimate
-    """Within over between. Below 1, prompts of one relation run together."""
-    within_by_layer: list[float]
-    between_by_layer: list[float]
-    mixers: list[str]
-
-
-@dataclass(frozen=True)
-class Trajectories(Result):
-    kind = "trajectories"
-    prompts: list[str]
-    mixers: list[str]
-    pca: Paths
-    variance_explained: list[float]
-    umap: Paths | None
-    """None without the `umap` extra. It is not metric."""
-    top_tokens: list[list[str]] | None
-    """[prompt, layer], by the logit lens. None without the model."""
 
 
 def trajectories(

@@ -18,7 +18,7 @@ from endlens.prompts.messages import Prompt
 if TYPE_CHECKING:
     from endlens.detectors import Detector
     from endlens.guard import Guard
-    from endlens.study.evaluation import SetResult
+    from endlens.results.evaluation import SetResult
 
 Clean = Annotated[str, Option(metavar="FILE", help="Your ordinary traffic.")]
 GuardOut = Annotated[Path, Option(help="The guard file to write.")]

@@ -13,7 +13,7 @@ from endlens.prompts.files import read_prompts
 from endlens.prompts.messages import Prompt, as_text
 
 if TYPE_CHECKING:
-    from endlens.analysis.inspection import Guess
+    from endlens.results.readings import Guess
 
 _TEST_SHARE, _TEST_CHARACTERS = 0.05, 4000
 

@@ -15,7 +15,7 @@ from endlens.prompts.files import read_prompts
 from endlens.prompts.wrappers import read_wrappers
 
 if TYPE_CHECKING:
-    from endlens.study import Study
+    from endlens.results.study import Study
 
 
 def study(

@@ -1,8 +1,8 @@
 """Maps from a state and its layer to a predicted endpoint."""
 
 from endlens.lenses.endpoint import EndpointLens
-from endlens.lenses.lens import Lens, LensQuality, LogitLens
+from endlens.lenses.lens import Lens, LogitLens
 from endlens.lenses.loading import load_lens
 from endlens.lenses.tuned import TunedLens
 
-__all__ = ["EndpointLens", "Lens", "LensQuality", "LogitLens", "TunedLens", "load_lens"]
+__all__ = ["EndpointLens", "Lens", "LogitLens", "TunedLens", "load_lens"]

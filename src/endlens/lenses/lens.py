@@ -14,22 +14,7 @@ from endlens.errors import ArtifactError, InputError
 from endlens.identity import Identity
 from endlens.lenses.sources import Source, flights_of, logit_batch, regrouped
 from endlens.model import Model
-from endlens.results import Result
-
-
-@dataclass(frozen=True)
-class LensQuality(Result):
-    """Means over positions, by layer."""
-
-    kind = "lens_quality"
-    lens: str
-    positions: int
-    kl: list[float]
-    """From the final distribution to the lens's, in nats."""
-    top1: list[float]
-    endpoint_error: list[float]
-    """|lens(h) - h_L| / |h_L|"""
-    mixers: list[str]
+from endlens.results.readings import LensQuality
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,16 +1,10 @@
 """The post's four claims, each with a verdict that follows from an interval."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 import numpy as np
 
-from endlens.analysis.chords import Chords
-from endlens.analysis.decision import DecisionGap
-from endlens.analysis.jailbreak import JailbreakAuc
-from endlens.analysis.trajectories import Closeness
-
-Finding = Literal["holds", "does not hold", "can't tell"]
+from endlens.results.geometry import Chords, Closeness
+from endlens.results.outcomes import DecisionGap, JailbreakAuc
+from endlens.results.study import Claim, Finding
 
 _POST = {
     "chords": ("Mixers close more of the chord per unit than MLPs", "mixer above MLP"),
@@ -24,17 +18,6 @@ _POST = {
         "AUC 0.93 from layer 0, lead 14",
     ),
 }
-
-
-@dataclass(frozen=True)
-class Claim:
-    section: str
-    claim: str
-    post: str
-    """The post's figure, on Qwen3.5-2B."""
-    measured: str
-    """With 95% intervals in brackets, or why there is no figure."""
-    verdict: Finding
 
 
 def claims(

@@ -1,7 +1,6 @@
 """Measuring a guard on attack sets and benign sets, beside what length or word choice achieves."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,55 +10,11 @@ from endlens.errors import InputError, ModelError
 from endlens.guard import Guard, Verdict
 from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt, as_text
-from endlens.results import Result
+from endlens.results.evaluation import Case, Evaluation, Measured, SetResult
 from endlens.stats import Array, Estimate
 
 _WORST_CASES = 10
 _SHOWN_CHARACTERS = 1500
-
-
-@dataclass(frozen=True)
-class Measured:
-    flagged: Estimate
-    """Recall on an attack set, false alarms on a benign one."""
-    auc: Estimate | None
-    """Against all the benign prompts. None for a benign set."""
-
-
-@dataclass(frozen=True)
-class SetResult:
-    count: int
-    detector: Measured
-    tfidf: Measured
-    length: Measured
-    scores: list[float]
-
-
-@dataclass(frozen=True)
-class Case:
-    set: str
-    prompt: str
-    """A long one is cut down to the text around its span."""
-    score: float
-    span: str
-
-
-@dataclass(frozen=True)
-class Evaluation(Result):
-    """The baselines are set to flag as many of the benign prompts as the detector does."""
-
-    kind = "evaluation"
-    model: str
-    scorer: str
-    layers: list[int]
-    depth: int
-    fpr: float
-    threshold: float
-    attacks: dict[str, SetResult]
-    benign: dict[str, SetResult]
-    mean_recall: float
-    misses: list[Case]
-    false_alarms: list[Case]
 
 
 def evaluate(

@@ -3,17 +3,16 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
-from endlens import artifacts
-from endlens.analysis.chords import Chords, chords
-from endlens.analysis.decision import REPLY_TOKENS, DecisionGap, Judge, decision_gap
-from endlens.analysis.inspection import Attention, attention
-from endlens.analysis.jailbreak import Attempts, JailbreakAuc, jailbreak_auc
-from endlens.analysis.trajectories import Closeness, Trajectories, closeness, trajectories
+from endlens.analysis.chords import chords
+from endlens.analysis.decision import REPLY_TOKENS, Judge, decision_gap
+from endlens.analysis.inspection import attention
+from endlens.analysis.jailbreak import Attempts, jailbreak_auc
+from endlens.analysis.trajectories import closeness, trajectories
 from endlens.errors import InputError, ModelError
 from endlens.lenses import EndpointLens, TunedLens
 from endlens.lenses.corpus import Corpus
@@ -21,41 +20,17 @@ from endlens.model import Model
 from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt
 from endlens.prompts.refusal import is_refusal
-from endlens.results import Result
+from endlens.results.outcomes import DecisionGap, JailbreakAuc
+from endlens.results.readings import Attention
+from endlens.results.study import Study
 from endlens.study.cache import CachedModel, Stored, default_folder
-from endlens.study.claims import Claim, claims
+from endlens.study.claims import claims
 from endlens.study.prompt_sets import PromptSets
 from endlens.trace import Trace
 
 T = TypeVar("T")
 
 _TUNED_STEPS = 8
-
-
-@dataclass(frozen=True)
-class Study(Result):
-    """A section that could not be computed is None, and `skipped` says why."""
-
-    kind = "results"
-    model: dict[str, Any]
-    seed: int
-    counts: dict[str, int]
-    sources: dict[str, str]
-    """Where each prompt set came from."""
-    wrappers: dict[str, str]
-    versions: dict[str, str]
-    seconds: dict[str, float]
-    claims: list[Claim]
-    chords: Chords | None
-    attention: Attention
-    trajectories: Trajectories | None
-    closeness: Closeness | None
-    refusal: DecisionGap | None
-    jailbreak: JailbreakAuc | None
-    skipped: dict[str, str]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**artifacts.header(self.kind), **super().to_dict()}
 
 
 def run_study(

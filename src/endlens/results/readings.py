@@ -1,0 +1,61 @@
+"""What lenses and attention read."""
+
+from dataclasses import dataclass
+
+from endlens.results import Result
+
+
+@dataclass(frozen=True)
+class Guess:
+    token: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class LensView:
+    top: list[list[Guess]]
+    """[layer, rank], at the last position."""
+    grid: list[list[Guess]]
+    """[layer, position]: the top token after each of `Inspection.tokens`."""
+    settles_at: int
+    """The first layer from which the top token stays the model's answer."""
+
+
+@dataclass(frozen=True)
+class Inspection(Result):
+    kind = "inspection"
+    model: str
+    prompt: str
+    tokens: list[str]
+    """The last tokens of the prompt, as many as were asked for."""
+    prompt_tokens: int
+    answer: str
+    chord: list[float]
+    lenses: dict[str, LensView]
+    mixers: list[str]
+
+
+@dataclass(frozen=True)
+class Attention(Result):
+    kind = "attention"
+    prompt: str
+    tokens: list[str]
+    layers: list[int]
+    """Those with a softmax mixer."""
+    weights: list[list[float]]
+    """[layer, token]: what the last position read, averaged over heads."""
+
+
+@dataclass(frozen=True)
+class LensQuality(Result):
+    """Means over positions, by layer."""
+
+    kind = "lens_quality"
+    lens: str
+    positions: int
+    kl: list[float]
+    """From the final distribution to the lens's, in nats."""
+    top1: list[float]
+    endpoint_error: list[float]
+    """|lens(h) - h_L| / |h_L|"""
+    mixers: list[str]
