@@ -59,7 +59,7 @@ def header(kind: str) -> dict[str, Any]:
 def require_header(fields: Any, kind: str, path: str | Path) -> None:
     found = fields.get("kind") if isinstance(fields, dict) else None
     if found != kind:
-        instead = f"an endlens {found}" if found in FORMAT_VERSIONS else "not from endlens"
+        instead = f"an endlens {found}" if str(found) in FORMAT_VERSIONS else "not from endlens"
         raise ArtifactError(f"{path} is not a {kind} file: it is {instead}. Name a {kind} file.")
     if fields.get("format_version") not in range(1, FORMAT_VERSIONS[kind] + 1):
         raise ArtifactError(
