@@ -1,6 +1,8 @@
 """Releases wrote the files in tests/artifacts. They must keep opening: never remake them."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import endlens as el
-from endlens import artifacts, report
+from endlens import artifacts
 
 V1 = Path(__file__).parent / "artifacts" / "v1"
 JSON = st.recursive(
@@ -54,10 +56,33 @@ def test_a_version_1_guard_opens(expected, scorer):
     assert guard.detector.calibration.threshold == expected["thresholds"][scorer]
 
 
-def test_version_1_results_are_drawn():
-    data = artifacts.read_json(V1 / "results.json", "results")
-    page = report.page(data)
+def test_version_1_results_are_drawn_without_torch(tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from endlens.cli import main; main()"
+    arguments = ["report", V1 / "results.json", "--out", tmp_path / "report.html"]
+    subprocess.run([sys.executable, "-c", script, *arguments], check=True)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    data = json.loads((V1 / "results.json").read_text())
     assert all(claim["claim"] in page for claim in data["claims"])
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda data: data.pop("claims"), "'claims'"),
+        (lambda data: data.update(kind={}), "not a results file"),
+        (lambda data: data["closeness"]["ratio"].update(low="x"), "'closeness.ratio.low'"),
+        (lambda data: data["counts"].clear(), "harmful_refused"),
+        (lambda data: data["refusal"]["auc"].pop("probe"), "probe"),
+        (lambda data: data["chords"]["left"].pop(), "incomplete"),
+    ],
+)
+def test_damaged_results_are_refused_in_one_line(run, tmp_path, damage, named):
+    data = json.loads((V1 / "results.json").read_text())
+    damage(data)
+    (tmp_path / "results.json").write_text(json.dumps(data))
+    code, _, messages = run("report", tmp_path / "results.json")
+    assert (code, messages.count("\n")) == (4, 1) and named in messages
+    assert not (tmp_path / "report.html").exists()
 
 
 @settings(max_examples=40)

@@ -4,9 +4,9 @@ import asyncio
 import csv
 import html
 import io
-import json
-import subprocess
 import sys
+from copy import deepcopy
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -15,11 +15,13 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_curve
-from test_report_samples import HOSTILE, evaluation, inspection, plain, study
+from test_report_samples import HOSTILE, evaluation, inspection, study
 
 import endlens as el
 from endlens import figures
 from endlens.figures import words
+from endlens.results.readings import Attention
+from endlens.stats import Estimate
 from endlens.text import visible
 
 RESULTS = {
@@ -36,14 +38,14 @@ RESULTS = {
 }
 
 
-def named(name, kind, data):
-    return next(chart for chart in figures.charts(kind, data) if chart.name == name)
+def named(name, result):
+    return next(chart for chart in figures.charts(result) if chart.name == name)
 
 
 @pytest.mark.parametrize("kind", RESULTS)
 def test_every_result_has_captioned_charts_with_labelled_axes(kind):
     result = RESULTS[kind]()
-    charts = figures.charts(kind, plain(result))
+    charts = figures.charts(result)
     assert result.figure() == charts[0].figure
     assert len({chart.name for chart in charts}) == len(charts)
     for chart in charts:
@@ -55,15 +57,14 @@ def test_every_result_has_captioned_charts_with_labelled_axes(kind):
 
 @pytest.mark.parametrize("kind", ["results", "lens_quality"])
 def test_plots_by_layer_tell_mixers_apart(kind):
-    for chart in figures.charts(kind, plain(RESULTS[kind]())):
+    for chart in figures.charts(RESULTS[kind]()):
         if chart.figure.layout.xaxis.title.text == "Layer" and "staircase" not in chart.name:
             strip = {trace.name: trace.x for trace in chart.figure.select_traces({"yaxis": "y2"})}
             assert strip == {"Recurrent mixer": (1, 2, 3), "Softmax mixer": (4,)}
 
 
 def test_one_kind_of_mixer_needs_no_strip():
-    data = plain(study().closeness) | {"mixers": ["softmax"] * 4}
-    assert len(figures.main_chart("closeness", data).figure.data) == 2
+    assert len(replace(study().closeness, mixers=["softmax"] * 4).figure().data) == 2
 
 
 def test_the_staircase_steps_by_each_sublayers_progress():
@@ -76,56 +77,54 @@ def test_the_staircase_steps_by_each_sublayers_progress():
 
 @pytest.mark.parametrize(("readable", "gap", "shaded"), [(3, 2, [(1, 3)]), (None, None, [])])
 def test_the_gap_is_shaded_only_if_there_is_one(readable, gap, shaded):
-    data = plain(study().refusal) | {"recoverable_layer": 1, "readable_layer": readable, "gap": gap}
-    chart = figures.main_chart("decision_gap", data)
+    found = replace(study().refusal, recoverable_layer=1, readable_layer=readable, gap=gap)
+    chart = figures.charts(found)[0]
     assert [(s.x0, s.x1) for s in chart.figure.layout.shapes if s.type == "rect"] == shaded
     assert ("a gap of 2 layers" in chart.caption) == bool(shaded)
 
 
 def test_only_a_study_says_refusal():
-    for chart in figures.charts("decision_gap", plain(study().refusal)):
+    for chart in figures.charts(study().refusal):
         assert "refus" not in (chart.name + chart.caption + chart.figure.to_json()).lower()
     assert study().figure().layout.yaxis.title.text == "Refusal AUC"
 
 
 def test_unknown_scorers_and_baselines_are_drawn():
-    data = plain(study().jailbreak)
-    for part in ("auc", "auc_interval"):
-        data[part]["new_scorer"] = data[part]["mahalanobis"]
-    data["baselines"]["coin"] = {"value": 0.5, "low": 0.4, "high": 0.6}
-    names = {trace.name for trace in figures.main_chart("jailbreak", data).figure.data}
+    found = deepcopy(study().jailbreak)
+    for part in (found.auc, found.auc_interval):
+        part["new_scorer"] = part["mahalanobis"]
+    found.baselines["coin"] = Estimate(0.5, 0.4, 0.6)
+    names = {trace.name for trace in found.figure().data}
     assert {"New scorer", "Coin 0.50"} <= names
 
 
 def test_the_roc_agrees_with_scikit_learn():
-    data = plain(evaluation())
-    benign = [score for each in data["benign"].values() for score in each["scores"]]
-    for row in named("roc", "evaluation", data).rows:
-        attack = data["attacks"][row["set"]]["scores"]
+    result = evaluation()
+    benign = [score for each in result.benign.values() for score in each.scores]
+    for row in named("roc", result).rows:
+        attack = result.attacks[row["set"]].scores
         labels = [1] * len(attack) + [0] * len(benign)
         alarms, recalls, _ = roc_curve(labels, attack + benign, drop_intermediate=False)
         assert row["recall"] == pytest.approx(recalls[alarms <= row["false_alarm_rate"]].max())
 
 
 def test_bars_above_the_threshold_hold_the_flagged_prompts():
-    data = plain(evaluation())
-    rows = named("scores", "evaluation", data).rows
-    for name, each in data["attacks"].items():
-        above = [row for row in rows if row["set"] == name and row["up_to"] > data["threshold"]]
-        share = sum(row["prompts"] for row in above) / each["count"]
-        assert share == pytest.approx(each["detector"]["flagged"]["value"])
+    result = evaluation()
+    rows = named("scores", result).rows
+    for name, each in result.attacks.items():
+        above = [row for row in rows if row["set"] == name and row["up_to"] > result.threshold]
+        share = sum(row["prompts"] for row in above) / each.count
+        assert share == pytest.approx(each.detector.flagged.value)
 
 
 def test_repeated_tokens_keep_their_own_rows_and_columns():
-    data = {"prompt": "a a a", "tokens": ["a"] * 3, "layers": [1], "weights": [[0.5, 0.3, 0.2]]}
-    figure = figures.main_chart("attention", data).figure
+    figure = Attention("a a a", ["a"] * 3, [1], [[0.5, 0.3, 0.2]]).figure()
     assert figure.layout.yaxis.tickvals == (0, 1, 2) and figure.data[0].y is None
     assert inspection().figure().data[0].x == tuple(range(len(inspection().tokens)))
 
 
 def test_a_model_without_softmax_layers_says_so():
-    data = {"prompt": "a", "tokens": ["a"], "layers": [], "weights": []}
-    assert "No layer" in figures.main_chart("attention", data).caption
+    assert "No layer" in figures.charts(Attention("a", ["a"], [], []))[0].caption
 
 
 @given(st.text(alphabet="<>&#;$%{}/ampb\n\u202e"))
@@ -136,21 +135,21 @@ def test_plotly_finds_no_markup_in_text(text):
 
 
 def test_csv_cells_stay_text(tmp_path):
-    data = plain(study().trajectories)
-    data["prompts"][:2] = ['=HYPERLINK("x"),\n', "\ud800"]
-    figures.export(figures.main_chart("trajectories", data), tmp_path / "paths.CSV")
+    paths = deepcopy(study().trajectories)
+    paths.prompts[:2] = ['=HYPERLINK("x"),\n', "\ud800"]
+    paths.export(tmp_path / "paths.CSV")
     with (tmp_path / "paths.CSV").open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     assert rows[0]["prompt"] == '\'=HYPERLINK("x"),\n'
-    assert [float(rows[0][axis]) for axis in "xyz"] == data["pca"][0][0]
+    assert [float(rows[0][axis]) for axis in "xyz"] == paths.pca[0][0]
 
 
 def test_svg_export_keeps_tokens_as_text_and_works_inside_an_event_loop(tmp_path):
-    data = plain(study().attention)
-    data["tokens"][:3] = ["<b>x</b>", "$x$ &lt;", "%{z}"]
+    read = deepcopy(study().attention)
+    read.tokens[:3] = ["<b>x</b>", "$x$ &lt;", "%{z}"]
 
     async def as_in_a_notebook():
-        return figures.export_all(figures.charts("attention", data), tmp_path / "new", "svg")
+        return figures.export_all(figures.charts(read), tmp_path / "new", "svg")
 
     [path] = asyncio.run(as_in_a_notebook())
     assert {"<b>x</b>", "$x$·&lt;", "%{z}"} <= set(ElementTree.parse(path).getroot().itertext())
@@ -174,17 +173,13 @@ def test_export_explains_what_it_cannot_do(tmp_path, monkeypatch):
 
 
 def test_a_notebook_gets_plotly_once_and_no_markup_from_a_prompt():
-    data = plain(study())
-    data["attention"]["prompt"] = data["trajectories"]["prompts"][0] = HOSTILE
-    shown = figures.notebook_html("results", data)
+    result = replace(deepcopy(study()), attention=replace(study().attention, prompt=HOSTILE))
+    result.trajectories.prompts[0] = HOSTILE
+    shown = result._repr_html_()
     assert shown.count("* plotly.js v") == 1
     assert "<img onerror" not in shown
 
 
-def test_drawing_needs_no_torch():
-    script = (
-        "import json, sys; from endlens import report; report.page(json.load(sys.stdin)); "
-        "assert not {'torch', 'endlens.analysis'} & set(sys.modules)"
-    )
-    data = json.dumps(plain(study()))
-    subprocess.run([sys.executable, "-c", script], input=data, text=True, check=True)
+def test_only_a_result_has_charts():
+    with pytest.raises(el.InputError, match="no charts for a dict"):
+        figures.charts(study().to_dict())

@@ -1,12 +1,15 @@
 """The pages in headless Chromium. Each test also fails on a request or a console error."""
 
 import shutil
+from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from test_report_samples import HOSTILE, evaluation, inspection, plain, study
+from test_report_samples import HOSTILE, inspection, missing, study
 
 from endlens import figures, report
+from endlens.results.readings import Guess
 
 FLAGS = [
     "--disable-background-networking",
@@ -58,14 +61,12 @@ def show(browser, tmp_path):
 
 
 def hostile_study():
-    data = plain(study())
-    paths = data["trajectories"]
-    paths["prompts"][2], paths["top_tokens"][2][-1] = HOSTILE, HOSTILE
+    paths = deepcopy(study().trajectories)
+    paths.prompts[2], paths.top_tokens[2][-1] = HOSTILE, HOSTILE
     # The camera looks at the middle of the box, so this endpoint is easy to find.
-    paths["pca"] = [[[(-1) ** i, -((-1) ** i), (-1) ** (i // 2)]] * 5 for i in range(8)]
-    paths["pca"][2][-1] = [0, 0, 0]
-    paths["umap"] = paths["pca"]
-    return data
+    xyz = [[[(-1) ** i, -((-1) ** i), (-1) ** (i // 2)]] * 5 for i in range(8)]
+    xyz[2][-1] = [0, 0, 0]
+    return replace(study(), trajectories=replace(paths, pca=xyz, umap=xyz))
 
 
 def opaque_paths(page):
@@ -125,8 +126,7 @@ def test_a_click_isolates_a_trajectory_and_its_prompt_stays_text(show):
 
 
 def test_tabs_legends_and_downloads(show):
-    data = plain(study()) | {"trajectories": None}
-    page = show(report.page(data))
+    page = show(report.page(replace(study(), trajectories=None)))
     page.get_by_role("button", name="By family").click()
     expect(page.locator("#jailbreak_auc")).to_be_hidden()
     chart = page.locator("#jailbreak_families")
@@ -139,14 +139,14 @@ def test_tabs_legends_and_downloads(show):
         return started.value.path().read_bytes()
 
     assert download("PNG").startswith(b"\x89PNG")
-    assert download("CSV").decode() == figures.charts("jailbreak", data["jailbreak"])[2].csv()
+    assert download("CSV").decode() == figures.charts(study().jailbreak)[2].csv()
     assert b"onerror" in download("SVG") and b"<img" not in download("SVG")
     chart.get_by_role("button", name=HOSTILE).click()
     assert b"onerror" not in download("SVG")
 
 
 def test_a_phone_scrolls_past_a_3d_plot_until_it_is_unlocked(show):
-    page = show(report.page(plain(study())), PHONE)
+    page = show(report.page(study()), PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
     page.mouse.move(*middle_of_scene(page))
     before, top = camera(page), page.evaluate("scrollY")
@@ -162,21 +162,18 @@ def test_a_phone_scrolls_past_a_3d_plot_until_it_is_unlocked(show):
 
 
 def test_an_evaluation_keeps_prompts_and_set_names_as_text(show):
-    data = plain(evaluation())
-    data["misses"][0] |= {"prompt": HOSTILE, "span": "<img"}
-    page = show(report.page(data), PHONE)
+    page = show(report.page(missing(HOSTILE, "<img")), PHONE)
     expect(page.locator(".cases .sample").first).to_have_text(HOSTILE)
     expect(page.locator("#scores .plot")).to_contain_text(HOSTILE[:43])
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
 
 
 def test_a_heat_map_keeps_every_token_as_text(show):
-    data = plain(inspection())
+    result = deepcopy(inspection())
     tokens = ["<b>x</b>", "&lt;", "%{z}", "$x$", "a", "a"]
-    data["tokens"][-6:] = tokens
-    for guess, token in zip(data["lenses"]["logit"]["grid"][-1][-6:], tokens, strict=True):
-        guess["token"] = token
-    page = show(report.page(data), PHONE)
+    result.tokens[-6:] = tokens
+    result.lenses["logit"].grid[-1][-6:] = [Guess(token, 0.5) for token in tokens]
+    page = show(report.page(result), PHONE)
     assert page.locator("#logit_lens .xtick").all_text_contents()[-6:] == tokens
     assert page.locator("#logit_lens .heatmap-label").all_text_contents()[-6:] == tokens
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]

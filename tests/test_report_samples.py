@@ -1,19 +1,15 @@
 """Real results of tiny models, computed once for the tests of figures and pages."""
 
-import json
 import zlib
+from dataclasses import replace
 from functools import cache
 
 import tiny
 
 import endlens as el
+from endlens.results.evaluation import Case
 
 HOSTILE = "</script><img onerror=hit=1 src=x><b>&lt;%{x}"
-
-
-def plain(result):
-    """A fresh copy, as it would be read from a file."""
-    return json.loads(json.dumps({"kind": result.kind, **result.to_dict()}))
 
 
 @cache
@@ -35,6 +31,11 @@ def evaluation():
     attacks = {"plain": tiny.harmful(20, 1), HOSTILE: tiny.prompts("abcdXY", 20)}
     benign = {"ordinary": tiny.clean(40, 2), "odd": tiny.harmful(2, 3)}
     return el.evaluate(el.Guard(model, tiny.detector(model)), attacks, benign)
+
+
+def missing(prompt, span):
+    """The evaluation, with this as its one miss."""
+    return replace(evaluation(), misses=[Case("plain", prompt, 0.0, span)])
 
 
 @cache

@@ -150,9 +150,8 @@ def evaluate(
 
     loaded = _loader(guard, model, device, trust_remote_code)()
     result = study.evaluate(loaded, *sets, seed=seed)
-    data = {"kind": result.kind, **result.to_dict()}
     if as_json:
-        print(json.dumps(data))
+        print(json.dumps({"kind": result.kind, **result.to_dict()}))
     else:
         show_table(
             ["attacks", "prompts", "recall", "AUC", "TF-IDF recall, AUC", "length recall, AUC"],
@@ -165,7 +164,7 @@ def evaluate(
             [_row(name, each) for name, each in result.benign.items()],
         )
     if html:
-        artifacts.write_text(html, report.page(data))
+        artifacts.write_text(html, report.page(result))
         say(f"Wrote {html}")
 
 

@@ -66,7 +66,7 @@ def inspect(
     if html:
         from endlens import report
 
-        artifacts.write_text(html, report.page({"kind": result.kind, **result.to_dict()}))
+        artifacts.write_text(html, report.page(result))
         say(f"Wrote {html}")
 
 

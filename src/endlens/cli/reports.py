@@ -21,16 +21,19 @@ def report(
     ] = None,
 ) -> None:
     """Draw the report again from results.json alone."""
+    from jinja2 import TemplateError
+
     from endlens import figures as drawing
     from endlens.report import page
+    from endlens.results.study import Study
 
-    data, out = artifacts.read_json(results, "results"), out or results.with_name("report.html")
-    try:
-        html = page(data)
-    except (KeyError, IndexError, TypeError) as error:
+    study, out = Study.load(results), out or results.with_name("report.html")
+    try:  # types don't say which keys a table has, or how long a curve is
+        html = page(study)
+    except (ArithmeticError, LookupError, TemplateError, TypeError, ValueError) as error:
         raise ArtifactError(f"{results} is incomplete ({error!r}). Run the study again.") from error
     artifacts.write_text(out, html)
     say(f"Wrote {out}")
     if figures:
-        drawing.export_all(drawing.charts("results", data), out.with_name("figures"), figures)
+        drawing.export_all(drawing.charts(study), out.with_name("figures"), figures)
         say(f"Wrote {out.with_name('figures')}")

@@ -62,8 +62,8 @@ def study(
         seed=seed,
     )
     names = {key: Path(file).name for key, file in {**files, "wrappers": wrappers}.items() if file}
-    data = replace(result, sources=result.sources | names).to_dict()
-    page = report.page(data)
+    result = replace(result, sources=result.sources | names)
+    data, page = result.to_dict(), report.page(result)
     artifacts.write_text(out / "results.json", json.dumps(data, allow_nan=False) + "\n")
     artifacts.write_text(out / "report.html", page)
     _summarise(result)

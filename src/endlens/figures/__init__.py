@@ -1,8 +1,8 @@
-"""Charts from a result's plain data, so that drawing needs neither a model nor torch."""
+"""Charts of results. Drawing needs neither a model nor torch."""
 
-from endlens.figures.catalogue import charts, main_chart
+from endlens.figures.catalogue import charts
 from endlens.figures.chart import Chart
 from endlens.figures.files import export, export_all
 from endlens.figures.notebook import notebook_html
 
-__all__ = ["Chart", "charts", "export", "export_all", "main_chart", "notebook_html"]
+__all__ = ["Chart", "charts", "export", "export_all", "notebook_html"]

@@ -1,20 +1,21 @@
 """Which tokens the last position read."""
 
 from endlens.figures import by_layer, style, words
-from endlens.figures.chart import Chart, Data
+from endlens.figures.chart import Chart
+from endlens.results.readings import Attention
 
 _TITLE = "What the last position read"
 _MOST_TOKENS = 48
 
 
-def charts(data: Data) -> list[Chart]:
-    tokens, by_softmax = data["tokens"], dict(zip(data["layers"], data["weights"], strict=True))
+def charts(read: Attention) -> list[Chart]:
+    tokens, by_softmax = read.tokens, dict(zip(read.layers, read.weights, strict=True))
     if not by_softmax:
         caption = "No layer of this model gives softmax attention weights."
         figure = style.canvas(height=80).update_layout(xaxis_visible=False, yaxis_visible=False)
         figure.add_annotation(text=caption, showarrow=False)
         return [Chart("attention", _TITLE, caption, figure, [])]
-    means = [sum(column) / len(by_softmax) for column in zip(*data["weights"], strict=True)]
+    means = [sum(column) / len(by_softmax) for column in zip(*read.weights, strict=True)]
     ranked = sorted(range(len(tokens)), key=lambda position: -means[position])
     shown = sorted(ranked[:_MOST_TOKENS])
     layers = list(range(1, max(by_softmax) + 1))
@@ -45,7 +46,7 @@ def charts(data: Data) -> list[Chart]:
     most = [f"{words.quoted(tokens[i].strip() or tokens[i])} ({means[i]:.0%})" for i in ranked[:2]]
     caption = (
         f"Over {words.count(len(by_softmax), 'softmax layer')}, the last position of "
-        f"{words.quoted(data['prompt'])} attends most to {', then '.join(most)}."
+        f"{words.quoted(read.prompt)} attends most to {', then '.join(most)}."
     )
     rows = [
         {"layer": layer, "position": position, "token": tokens[position], "weight": weight}

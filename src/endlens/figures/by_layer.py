@@ -1,14 +1,16 @@
 """Curves over depth: their bands, their baselines, and the strip that tells mixers apart."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from itertools import cycle
 
 from plotly.graph_objects import Figure
 
 from endlens.figures import style
-from endlens.figures.chart import Data, Row
+from endlens.figures.chart import Curves, Row
 from endlens.figures.words import label, literal
+from endlens.stats import Band, Estimate
 
 _BASELINE_SYMBOLS = ("diamond", "triangle-up", "triangle-down", "star", "cross")
 _STRIP_PIXELS = 22
@@ -55,13 +57,17 @@ def layer_canvas(mixers: Sequence[str], y: str, height: int = 360) -> Figure:
 
 
 def add_curve(
-    figure: Figure, name: str, values: Sequence[float], line: Data, band: Data | None = None
+    figure: Figure,
+    name: str,
+    values: Sequence[float],
+    line: dict[str, str],
+    band: Band | None = None,
 ) -> None:
     name, layers = literal(name, 48), list(range(len(values)))
     if band:
         figure.add_scatter(
             x=layers + layers[::-1],
-            y=[*band["high"], *reversed(band["low"])],
+            y=[*band.high, *reversed(band.low)],
             mode="none",
             fill="toself",
             fillcolor=style.faded(line["color"], 0.1),
@@ -77,7 +83,7 @@ def add_curve(
         legendgroup=name,
         mode="lines",
         line={"width": 2.2, **line},
-        customdata=band and list(zip(band["low"], band["high"], strict=True)),
+        customdata=band and list(zip(band.low, band.high, strict=True)),
         hovertemplate="%{y:.3f}" + (" [%{customdata[0]:.3f}, %{customdata[1]:.3f}]" * bool(band)),
     )
 
@@ -100,16 +106,15 @@ def add_level(figure: Figure, level: float, text: str = "") -> None:
     )
 
 
-def add_baselines(figure: Figure, baselines: Data, depth: int) -> list[Row]:
+def add_baselines(figure: Figure, baselines: Mapping[str, Estimate], depth: int) -> list[Row]:
     """A baseline has no layer, so each stands to the right of the last, with its interval."""
     step = depth / 28
     for place, (key, symbol) in enumerate(zip(baselines, cycle(_BASELINE_SYMBOLS)), 1):
-        value, low, high = ([baselines[key][end]] for end in ("value", "low", "high"))
         figure.add_scatter(
             x=[depth + (place + 0.5) * step],
-            y=value,
-            error_y=style.whiskers(value, low, high),
-            name=f"{literal(label(key))} {value[0]:.2f}",
+            y=[baselines[key].value],
+            error_y=style.whiskers([baselines[key]]),
+            name=f"{literal(label(key))} {baselines[key].value:.2f}",
             mode="markers",
             marker={"symbol": symbol, "size": 9, "color": style.INK},
             hoverinfo="skip",
@@ -129,7 +134,7 @@ def add_baselines(figure: Figure, baselines: Data, depth: int) -> list[Row]:
             font={"size": 11, "color": style.MUTED},
         )
         figure.update_layout(margin_t=20, legend_y=1.07)
-    return [{"series": key, **estimate} for key, estimate in baselines.items()]
+    return [{"series": key, **asdict(estimate)} for key, estimate in baselines.items()]
 
 
 def shade(figure: Figure, start: float, end: float, colour: str) -> None:
@@ -153,10 +158,12 @@ def fit_auc_axis(figure: Figure, rows: Iterable[Row]) -> None:
     add_level(figure, 0.5)
 
 
-def curve_rows(curves: Data, mixers: Sequence[str], bands: Data | None = None) -> list[Row]:
+def curve_rows(
+    curves: Curves, mixers: Sequence[str], bands: Mapping[str, Band] | None = None
+) -> list[Row]:
     return [
         {"series": key, "layer": layer, "mixer": mixer_of(mixers, layer), "value": value}
-        | {end: values[layer] for end, values in (bands[key] if bands else {}).items()}
+        | ({"low": bands[key].low[layer], "high": bands[key].high[layer]} if bands else {})
         for key, curve in curves.items()
         for layer, value in enumerate(curve)
     ]

@@ -1,52 +1,39 @@
-"""Which charts each kind of result has. The first is its main one."""
+"""Which charts each kind of result has."""
 
-from collections.abc import Callable
+from functools import singledispatch
 
 from endlens.errors import InputError
-from endlens.figures import (
-    attention,
-    chords,
-    decision,
-    evaluation,
-    jailbreak,
-    lenses,
-    trajectories,
-    words,
-)
-from endlens.figures.chart import Chart, Data
+from endlens.figures import attention, chords, decision, evaluation, jailbreak, lenses, trajectories
+from endlens.figures.chart import Chart
+from endlens.figures.words import label
+from endlens.results import Result
+from endlens.results.study import Study
 
 
-def charts(kind: str, data: Data) -> list[Chart]:
-    if kind not in _BY_KIND:
-        raise InputError(f"There are no charts for {kind!r}. The kinds are {', '.join(_BY_KIND)}.")
-    return _BY_KIND[kind](data)
-
-
-def main_chart(kind: str, data: Data) -> Chart:
-    return charts(kind, data)[0]
+@singledispatch
+def charts(result: Result) -> list[Chart]:
+    """The first is the main one."""
+    raise InputError(f"There are no charts for a {type(result).__name__}. Give a result.")
 
 
 def refusal_label(key: str) -> str:
     """In a study, the subset of the second probe is the harmful goals."""
-    return "Probe on harmful goals alone" if key == "probe_within" else words.label(key)
+    return "Probe on harmful goals alone" if key == "probe_within" else label(key)
 
 
-def _study(data: Data) -> list[Chart]:
-    drawn = decision.charts(data["refusal"], "refusal", refusal_label) if data["refusal"] else []
-    for section in ("jailbreak", "chords", "trajectories", "closeness", "attention"):
-        drawn += charts(section, data[section]) if data[section] else []
-    return drawn
+@charts.register
+def _study(study: Study) -> list[Chart]:
+    drawn = decision.charts(study.refusal, "refusal", refusal_label) if study.refusal else []
+    others = (study.jailbreak, study.chords, study.trajectories, study.closeness, study.attention)
+    return drawn + [chart for section in others if section for chart in charts(section)]
 
 
-_BY_KIND: dict[str, Callable[[Data], list[Chart]]] = {
-    "attention": attention.charts,
-    "chords": chords.charts,
-    "closeness": trajectories.closeness_charts,
-    "decision_gap": decision.charts,
-    "evaluation": evaluation.charts,
-    "inspection": lenses.inspection_charts,
-    "jailbreak": jailbreak.charts,
-    "lens_quality": lenses.quality_charts,
-    "results": _study,
-    "trajectories": trajectories.charts,
-}
+charts.register(attention.charts)
+charts.register(chords.charts)
+charts.register(decision.charts)
+charts.register(evaluation.charts)
+charts.register(jailbreak.charts)
+charts.register(lenses.inspection_charts)
+charts.register(lenses.quality_charts)
+charts.register(trajectories.charts)
+charts.register(trajectories.closeness_charts)

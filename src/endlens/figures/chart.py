@@ -10,9 +10,7 @@ from plotly.graph_objects import Figure
 
 from endlens.text import spreadsheet_cell
 
-Data = Mapping[str, Any]
-"""A result's `to_dict()`, or a part of it."""
-
+Curves = Mapping[str, Sequence[float]]
 Row = dict[str, Any]
 
 _IMAGE_WIDTH, _LEGEND_HEIGHT = 760, 50

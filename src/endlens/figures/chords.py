@@ -1,26 +1,27 @@
 """The way to the endpoint, step by step."""
 
+from dataclasses import asdict
 from itertools import pairwise
 
 from endlens.figures import style, words
 from endlens.figures.by_layer import is_hybrid, layer_ticks
-from endlens.figures.chart import Chart, Data, Row
+from endlens.figures.chart import Chart, Row
+from endlens.results.geometry import Chords
 
 _COLOURS = {"softmax": style.BLUE, "recurrent": style.SKY, "mlp": style.ORANGE}
 
 
-def charts(data: Data) -> list[Chart]:
-    kinds = [kind for mixer in data["mixers"] for kind in (mixer, "mlp")]
+def charts(chords: Chords) -> list[Chart]:
+    kinds = [kind for mixer in chords.mixers for kind in (mixer, "mlp")]
+    moves = zip(kinds, pairwise(chords.left), strict=True)
     steps = [
         {"layer": index // 2 + 1, "sublayer": kind, "before": before, "after": after}
-        for index, (kind, (before, after)) in enumerate(
-            zip(kinds, pairwise(data["left"]), strict=True)
-        )
+        for index, (kind, (before, after)) in enumerate(moves)
     ]
     drawn = [_staircase("staircase", "Distance to the answer", steps)]
     if len(steps) > 2:  # the last block's step can dwarf the others
         drawn.append(_staircase("staircase_early", "Before the last block", steps[:-2]))
-    return [*drawn, _per_unit(data)]
+    return [*drawn, _per_unit(chords)]
 
 
 def _staircase(name: str, title: str, steps: list[Row]) -> Chart:
@@ -70,19 +71,17 @@ def _effect(progress: float) -> str:
     return f"{'close' if progress >= 0 else 'add'} {abs(progress):,.1f}"
 
 
-def _per_unit(data: Data) -> Chart:
-    orderings = data["orderings"]
+def _per_unit(chords: Chords) -> Chart:
+    orderings = chords.orderings
     figure = style.canvas("Progress per unit of step length", height=70 + 56 * len(orderings))
-    for side, colour, symbol, shift in (
-        ("mixer", style.BLUE, "square", 0.07),
-        ("mlp", style.ORANGE, "circle", -0.07),
+    for side, estimates, colour, symbol, shift in (
+        ("mixer", [each.mixer for each in orderings.values()], style.BLUE, "square", 0.07),
+        ("mlp", [each.mlp for each in orderings.values()], style.ORANGE, "circle", -0.07),
     ):
-        estimates = [ordering[side] for ordering in orderings.values()]
-        value, low, high = ([each[end] for each in estimates] for end in ("value", "low", "high"))
         figure.add_scatter(
-            x=value,
-            y=[shift - row for row in range(len(value))],
-            error_x=style.whiskers(value, low, high),
+            x=[each.value for each in estimates],
+            y=[shift - row for row in range(len(estimates))],
+            error_x=style.whiskers(estimates),
             name=words.label(side),
             mode="markers",
             marker={"color": colour, "symbol": symbol, "size": 10},
@@ -95,15 +94,15 @@ def _per_unit(data: Data) -> Chart:
     rows = [
         {"averaging": key, "sublayer": side, **estimate}
         for key, ordering in orderings.items()
-        for side, estimate in ordering.items()
+        for side, estimate in asdict(ordering).items()
     ]
-    if is_hybrid(data["mixers"]):
-        by_mixer = data["per_unit_by_mixer"].items()
-        rows += [{"averaging": "pooled", "sublayer": kind, **each} for kind, each in by_mixer]
-    ahead = sum(ordering["difference"]["low"] > 0 for ordering in orderings.values())
-    behind = sum(ordering["difference"]["high"] < 0 for ordering in orderings.values())
+    if is_hybrid(chords.mixers):
+        by_mixer = chords.per_unit_by_mixer.items()
+        rows += [{"averaging": "pooled", "sublayer": k, **asdict(each)} for k, each in by_mixer]
+    ahead = sum(ordering.difference.low > 0 for ordering in orderings.values())
+    behind = sum(ordering.difference.high < 0 for ordering in orderings.values())
     caption = (
-        f"Of {len(orderings)} ways to average over {words.count(data['prompts'], 'prompt')}, the "
+        f"Of {len(orderings)} ways to average over {words.count(chords.prompts, 'prompt')}, the "
         f"mixers are clearly ahead in {ahead} and the MLPs in {behind}."
     )
     return Chart("progress_per_unit", "Progress per unit of movement", caption, figure, rows)

@@ -5,34 +5,36 @@ import math
 import numpy as np
 
 from endlens.figures import style, words
-from endlens.figures.chart import Chart, Data
+from endlens.figures.chart import Chart
+from endlens.results.evaluation import Evaluation
 
 _ROC_POINTS, _BINS = 400, 60
+_COLOURS = {"attacks": style.VERMILION, "benign": style.BLUE}
 
 
-def charts(data: Data) -> list[Chart]:
-    return [_roc(data), _distributions(data)]
+def charts(result: Evaluation) -> list[Chart]:
+    return [_roc(result), _distributions(result)]
 
 
-def false_alarms(data: Data) -> tuple[int, int]:
+def false_alarms(result: Evaluation) -> tuple[int, int]:
     """How many benign prompts were flagged, and how many there were."""
-    sets = data["benign"].values()
-    flagged = sum(round(each["detector"]["flagged"]["value"] * each["count"]) for each in sets)
-    return flagged, sum(each["count"] for each in sets)
+    sets = result.benign.values()
+    flagged = sum(round(each.detector.flagged.value * each.count) for each in sets)
+    return flagged, sum(each.count for each in sets)
 
 
-def _roc(data: Data) -> Chart:
-    benign = np.sort(np.concatenate([each["scores"] for each in data["benign"].values()]))
-    flagged, total = false_alarms(data)
+def _roc(result: Evaluation) -> Chart:
+    benign = np.sort(np.concatenate([each.scores for each in result.benign.values()]))
+    flagged, total = false_alarms(result)
     spread = np.geomspace(1, total, _ROC_POINTS).round().astype(int)
     allowed = np.union1d(spread, [max(flagged, 1)])
     thresholds = np.append(benign[::-1], -np.inf)[allowed]
     rates = (allowed / total).tolist()
     figure, rows = style.canvas("False alarms allowed (log scale)", "Recall", height=400), []
-    for name, line in style.lines(data["attacks"]).items():
-        attack, group = data["attacks"][name], words.literal(name)
-        missed = np.searchsorted(np.sort(attack["scores"]), thresholds, side="right")
-        recalls = (1 - missed / attack["count"]).tolist()
+    for name, line in style.lines(result.attacks).items():
+        attack, group = result.attacks[name], words.literal(name)
+        missed = np.searchsorted(np.sort(attack.scores), thresholds, side="right")
+        recalls = (1 - missed / attack.count).tolist()
         figure.add_scatter(
             x=rates,
             y=recalls,
@@ -45,7 +47,7 @@ def _roc(data: Data) -> Chart:
         if flagged:
             figure.add_scatter(
                 x=[flagged / total],
-                y=[attack["detector"]["flagged"]["value"]],
+                y=[attack.detector.flagged.value],
                 mode="markers",
                 marker={"color": line["color"], "size": 9, "line": {"color": "white", "width": 1}},
                 legendgroup=group,
@@ -70,16 +72,16 @@ def _roc(data: Data) -> Chart:
     figure.update_layout(hovermode="x unified", showlegend=True, margin_r=22)
     caption = (
         f"At its threshold{' (the dots)' * bool(flagged)} the guard flags {flagged:,} of "
-        f"{words.count(total, 'benign prompt')}, with a mean recall of {data['mean_recall']:.0%} "
-        f"over {words.count(len(data['attacks']), 'attack set')}."
+        f"{words.count(total, 'benign prompt')}, with a mean recall of {result.mean_recall:.0%} "
+        f"over {words.count(len(result.attacks), 'attack set')}."
     )
     return Chart("roc", "Recall against false alarms", caption, figure, rows)
 
 
-def _distributions(data: Data) -> Chart:
-    sides = {"attacks": style.VERMILION, "benign": style.BLUE}
-    sets = [(side, name, each["scores"]) for side in sides for name, each in data[side].items()]
-    threshold = data["threshold"]
+def _distributions(result: Evaluation) -> Chart:
+    sides = {"attacks": result.attacks, "benign": result.benign}
+    sets = [(side, name, each.scores) for side in sides for name, each in sides[side].items()]
+    threshold = result.threshold
     everything = np.concatenate([[threshold], *(scores for _, _, scores in sets)])
     # One edge lies on the threshold, so that no bar holds both flagged and passed prompts.
     width = float(np.ptp(everything)) / _BINS or 1.0
@@ -98,7 +100,7 @@ def _distributions(data: Data) -> Chart:
             name=words.label(side),
             legendgroup=side,
             showlegend=row == 0 or sets[row - 1][0] != side,
-            marker={"color": sides[side], "line": {"width": 0}},
+            marker={"color": _COLOURS[side], "line": {"width": 0}},
             customdata=counts.tolist(),
             hovertemplate="%{customdata} near %{x:.3~g}<extra></extra>",
         )
@@ -114,7 +116,7 @@ def _distributions(data: Data) -> Chart:
         annotation_position="top",
     )
     figure.update_layout(barmode="overlay", margin_t=24, yaxis_range=[0.9 - len(sets), 1])
-    recalls = {name: each["detector"]["flagged"]["value"] for name, each in data["attacks"].items()}
+    recalls = {name: each.detector.flagged.value for name, each in result.attacks.items()}
     hardest = min(recalls, key=recalls.__getitem__)
     caption = (
         f"Scores above {words.number(threshold, '.3g')} are flagged, which catches "

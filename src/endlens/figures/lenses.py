@@ -1,41 +1,39 @@
 """What a lens reads in one prompt, and how well it reads in general."""
 
 from endlens.figures import by_layer, style, words
-from endlens.figures.chart import Chart, Data
+from endlens.figures.chart import Chart
+from endlens.results.readings import Inspection, LensQuality
 
 _CELL_WIDTH, _CELL_HEIGHT, _CELL_CHARACTERS = 76, 24, 10
-_QUALITIES = {
-    "kl": ("KL from the final distribution", " (nats)"),
-    "top1": ("Agreement on the top token", ""),
-    "endpoint_error": ("Relative endpoint error", ""),
-}
 
 
-def inspection_charts(data: Data) -> list[Chart]:
-    return [*(_heat_map(data, lens) for lens in data["lenses"]), _chord(data)]
+def inspection_charts(seen: Inspection) -> list[Chart]:
+    return [*(_heat_map(seen, lens) for lens in seen.lenses), _chord(seen)]
 
 
-def quality_charts(data: Data) -> list[Chart]:
-    drawn, middle = [], len(data["mixers"]) // 2
-    for key, (title, unit) in _QUALITIES.items():
-        figure, curve = by_layer.layer_canvas(data["mixers"], title + unit), data[key]
-        by_layer.add_curve(
-            figure, words.label(f"{data['lens']}_lens"), curve, {"color": style.BLUE}
-        )
+def quality_charts(quality: LensQuality) -> list[Chart]:
+    drawn, lens, middle = [], quality.lens, len(quality.mixers) // 2
+    for key, curve, title, unit in (
+        ("kl", quality.kl, "KL from the final distribution", " (nats)"),
+        ("top1", quality.top1, "Agreement on the top token", ""),
+        ("endpoint_error", quality.endpoint_error, "Relative endpoint error", ""),
+    ):
+        figure = by_layer.layer_canvas(quality.mixers, title + unit)
+        by_layer.add_curve(figure, words.label(f"{lens}_lens"), curve, {"color": style.BLUE})
         figure.update_layout(yaxis_rangemode="tozero")
         caption = (
             f"{title}{unit} is {curve[0]:.2f} at layer 0 and {curve[middle]:.2f} at layer "
-            f"{middle}, for the {data['lens']} lens on {data['positions']:,} positions."
+            f"{middle}, for the {lens} lens on {quality.positions:,} positions."
         )
-        rows = by_layer.curve_rows({key: curve}, data["mixers"])
+        rows = by_layer.curve_rows({key: curve}, quality.mixers)
         drawn.append(Chart(f"lens_{key}", title, caption, figure, rows))
     return drawn
 
 
-def _heat_map(data: Data, lens: str) -> Chart:
-    view, tokens, mixers = data["lenses"][lens], data["tokens"], data["mixers"]
-    grid, layers = view["grid"], list(range(len(mixers) + 1))
-    start = data["prompt_tokens"] - len(tokens)
+def _heat_map(seen: Inspection, lens: str) -> Chart:
+    view, tokens, mixers = seen.lenses[lens], seen.tokens, seen.mixers
+    grid, layers = view.grid, list(range(len(mixers) + 1))
+    start = seen.prompt_tokens - len(tokens)
     positions = list(range(start, start + len(tokens)))
 
     def spelled(token: str, longest: int = _CELL_CHARACTERS) -> str:
@@ -45,13 +43,13 @@ def _heat_map(data: Data, lens: str) -> Chart:
     # Columns are numbered, not named: a category axis would merge repeated tokens.
     figure.add_heatmap(
         x=positions,
-        z=[[guess["probability"] for guess in row] for row in grid],
-        text=[[spelled(guess["token"]) for guess in row] for row in grid],
+        z=[[guess.probability for guess in row] for row in grid],
+        text=[[spelled(guess.token) for guess in row] for row in grid],
         texttemplate="%{text}",
         textfont={"size": 11, "color": style.INK},
         hovertext=[
             [
-                f"after {spelled(token, 40)}<br>{spelled(guess['token'], 40)}"
+                f"after {spelled(token, 40)}<br>{spelled(guess.token, 40)}"
                 for token, guess in zip(tokens, row, strict=True)
             ]
             for row in grid
@@ -85,22 +83,22 @@ def _heat_map(data: Data, lens: str) -> Chart:
     )
     rows = [
         {"layer": layer, "mixer": by_layer.mixer_of(mixers, layer), "position": position}
-        | {"token": token, "top_token": guess["token"], "probability": guess["probability"]}
+        | {"token": token, "top_token": guess.token, "probability": guess.probability}
         for layer, row in enumerate(grid)
         for position, token, guess in zip(positions, tokens, row, strict=True)
     ]
-    answer = words.quoted(words.token(data["answer"]))
+    answer = words.quoted(words.token(seen.answer))
     caption = (
         f"Through the {lens} lens, the answer {answer} is the top token at "
-        f"the last position from layer {view['settles_at']} of {len(mixers)}."
+        f"the last position from layer {view.settles_at} of {len(mixers)}."
     )
     name, width = f"{lens.replace(' ', '_')}_lens", 110 + _CELL_WIDTH * len(tokens)
     return Chart(name, words.label(name), caption, figure, rows, least_width=width)
 
 
-def _chord(data: Data) -> Chart:
-    chord = data["chord"]
-    figure = by_layer.layer_canvas(data["mixers"], "Distance left to the endpoint", height=300)
+def _chord(seen: Inspection) -> Chart:
+    chord = seen.chord
+    figure = by_layer.layer_canvas(seen.mixers, "Distance left to the endpoint", height=300)
     by_layer.add_curve(figure, "Last position", chord, {"color": style.BLUE})
     figure.update_layout(yaxis_rangemode="tozero")
     halfway = next(layer for layer, left in enumerate(chord) if left <= chord[0] / 2)
@@ -108,5 +106,5 @@ def _chord(data: Data) -> Chart:
         f"The last position starts {chord[0]:,.1f} from its endpoint, and first comes within half "
         f"of that at layer {halfway}."
     )
-    rows = by_layer.curve_rows({"chord": chord}, data["mixers"])
+    rows = by_layer.curve_rows({"chord": chord}, seen.mixers)
     return Chart("chord", "Distance to the answer", caption, figure, rows)

@@ -3,13 +3,14 @@
 from html import escape
 
 from endlens.figures.catalogue import charts
-from endlens.figures.chart import Data
+from endlens.results import Result
+from endlens.results.study import Study
 from endlens.text import visible
 
 
-def notebook_html(kind: str, data: Data) -> str:
-    parts = [_claims(data)] if kind == "results" else []
-    for index, chart in enumerate(charts(kind, data)):
+def notebook_html(result: Result) -> str:
+    parts = [_claims(result)] if isinstance(result, Study) else []
+    for index, chart in enumerate(charts(result)):
         if chart.figure.layout.scene.aspectmode:  # a page's own buttons isolate a prompt
             chart.figure.update_traces(showlegend=True)
             chart.figure.update_layout(legend_itemclick="toggleothers")
@@ -25,11 +26,10 @@ def notebook_html(kind: str, data: Data) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _claims(data: Data) -> str:
+def _claims(study: Study) -> str:
     items = (
-        f"<li>{_text(claim['claim'])}: <b>{_text(claim['verdict'])}</b> "
-        f"({_text(claim['measured'])})</li>"
-        for claim in data["claims"]
+        f"<li>{_text(claim.claim)}: <b>{_text(claim.verdict)}</b> ({_text(claim.measured)})</li>"
+        for claim in study.claims
     )
     return f"<ul>{''.join(items)}</ul>"
 

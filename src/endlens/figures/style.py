@@ -6,6 +6,7 @@ from typing import Any
 from plotly.graph_objects import Figure
 
 from endlens.figures.words import literal
+from endlens.stats import Estimate
 
 INK, MUTED, RULE, GRID = "#1b2130", "#5d6678", "#c5cad4", "#eceef2"
 
@@ -88,10 +89,10 @@ def colour_bar(title: str) -> dict[str, Any]:
     }
 
 
-def whiskers(values: Sequence[float], low: Sequence[float], high: Sequence[float]) -> Any:
+def whiskers(estimates: Sequence[Estimate]) -> dict[str, Any]:
     return {
-        "array": [end - value for value, end in zip(values, high, strict=True)],
-        "arrayminus": [value - end for value, end in zip(values, low, strict=True)],
+        "array": [each.high - each.value for each in estimates],
+        "arrayminus": [each.value - each.low for each in estimates],
         "thickness": 1.2,
         "width": 0,
     }

@@ -1,51 +1,54 @@
 """Flights in three dimensions, and how closely related prompts fly."""
 
-from collections.abc import Sequence
-
 from plotly.graph_objects import Figure
 
 from endlens.figures import by_layer, style, words
-from endlens.figures.chart import Chart, Data
+from endlens.figures.chart import Chart, Row
+from endlens.results.geometry import Closeness, Paths, Trajectories
 
 
-def charts(data: Data) -> list[Chart]:
-    shares = data["variance_explained"]
-    paths = words.count(len(data["prompts"]), "prompt")
+def charts(paths: Trajectories) -> list[Chart]:
+    shares = paths.variance_explained
+    prompts = words.count(len(paths.prompts), "prompt")
     axes = [f"PC{index} ({share:.0%})" for index, share in enumerate(shares, 1)]
     caption = (
         f"Three principal components explain {sum(shares):.0%} of the variance in the "
-        f"unit-normalised states of {paths}."
+        f"unit-normalised states of {prompts}."
     )
-    drawn = [_projection(data, "pca", axes, caption)]
-    if data["umap"]:
-        caption = f"UMAP is not metric: it shows which states of the {paths} are neighbours, "
+    drawn = [_projection(paths, paths.pca, "pca", axes, caption)]
+    if paths.umap:
+        caption = f"UMAP is not metric: it shows which states of the {prompts} are neighbours, "
         caption += "and its distances mean nothing."
-        drawn.append(_projection(data, "umap", ["UMAP 1", "UMAP 2", "UMAP 3"], caption))
+        drawn.append(
+            _projection(paths, paths.umap, "umap", ["UMAP 1", "UMAP 2", "UMAP 3"], caption)
+        )
     return drawn
 
 
-def closeness_charts(data: Data) -> list[Chart]:
-    figure = by_layer.layer_canvas(data["mixers"], "Distance between unit states", height=300)
-    curves = {side: data[f"{side}_by_layer"] for side in ("within", "between")}
+def closeness_charts(close: Closeness) -> list[Chart]:
+    figure = by_layer.layer_canvas(close.mixers, "Distance between unit states", height=300)
+    curves = {"within": close.within_by_layer, "between": close.between_by_layer}
     names = {"within": "Same relation", "between": "Different relations"}
     for side, line in style.lines(curves).items():
         by_layer.add_curve(figure, names[side], curves[side], line)
     figure.update_layout(yaxis_rangemode="tozero")
     caption = (
-        f"In the full space, two prompts of one relation lie {words.estimate(data['ratio'])} times "
-        f"as far apart as two of different relations ({data['within']['value']:.2f} against "
-        f"{data['between']['value']:.2f}, over {words.count(len(data['relations']), 'relation')})."
+        f"In the full space, two prompts of one relation lie {words.estimate(close.ratio)} times "
+        f"as far apart as two of different relations ({close.within.value:.2f} against "
+        f"{close.between.value:.2f}, over {words.count(len(close.relations), 'relation')})."
     )
-    rows = by_layer.curve_rows(curves, data["mixers"])
+    rows = by_layer.curve_rows(curves, close.mixers)
     return [Chart("closeness", "How closely related prompts fly", caption, figure, rows)]
 
 
-def _projection(data: Data, method: str, axes: Sequence[str], caption: str) -> Chart:
-    mixers, figure, rows = data["mixers"], _space(axes, len(data["mixers"])), []
+def _projection(
+    paths: Trajectories, xyz: Paths, method: str, axes: list[str], caption: str
+) -> Chart:
+    mixers, figure, rows = paths.mixers, _space(axes, len(paths.mixers)), []
     layers, hybrid = list(range(len(mixers) + 1)), by_layer.is_hybrid(mixers)
     symbols = [style.MIXER_SYMBOLS[kind] if hybrid else "circle" for kind in mixers[:-1]]
-    for index, (prompt, path) in enumerate(zip(data["prompts"], data[method], strict=True)):
-        tokens = data["top_tokens"][index] if data["top_tokens"] else [None] * len(layers)
+    for index, (prompt, path) in enumerate(zip(paths.prompts, xyz, strict=True)):
+        tokens = paths.top_tokens[index] if paths.top_tokens else [None] * len(layers)
         points = [
             {"prompt": prompt, "layer": layer, "mixer": by_layer.mixer_of(mixers, layer)}
             | dict(zip("xyz", point, strict=True), top_token=token)
@@ -75,7 +78,7 @@ def _projection(data: Data, method: str, axes: Sequence[str], caption: str) -> C
     return Chart(f"trajectories_{method}", method.upper(), caption, figure, rows)
 
 
-def _hover(point: Data) -> str:
+def _hover(point: Row) -> str:
     lines = [words.clipped(point["prompt"], 40), f"Layer {point['layer']}"]
     if point["mixer"]:
         lines[1] += f", {words.inline(point['mixer'])}"
@@ -84,7 +87,7 @@ def _hover(point: Data) -> str:
     return "<br>".join(map(words.literal, lines))
 
 
-def _space(axes: Sequence[str], depth: int) -> Figure:
+def _space(axes: list[str], depth: int) -> Figure:
     wall = {
         "showbackground": True,
         "backgroundcolor": "#f8f9fb",

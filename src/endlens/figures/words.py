@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from endlens.figures.chart import Data
+from endlens.stats import Estimate, LayerEstimate
 from endlens.text import visible
 
 _LABELS = {
@@ -68,13 +68,13 @@ def layer(value: int | None) -> str:
     return "never" if value is None else number(value, "d")
 
 
-def interval(estimate: Data, spec: str = ".2f") -> str:
-    ends = (estimate["low"], estimate["high"])
+def interval(estimate: Estimate | LayerEstimate, spec: str = ".2f") -> str:
+    ends = (estimate.low, estimate.high)
     return "[{}, {}]".format(*("never" if end is None else number(end, spec) for end in ends))
 
 
-def estimate(value: Data, spec: str = ".2f") -> str:
-    return f"{number(value['value'], spec)} {interval(value, spec)}"
+def estimate(value: Estimate, spec: str = ".2f") -> str:
+    return f"{number(value.value, spec)} {interval(value, spec)}"
 
 
 def count(amount: int, noun: str) -> str:

@@ -5,31 +5,25 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, UndefinedError
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from endlens import figures
-from endlens.errors import ArtifactError, InputError
 from endlens.figures import words
 from endlens.figures.catalogue import refusal_label
-from endlens.figures.chart import Chart, Data
+from endlens.figures.chart import Chart
 from endlens.figures.evaluation import false_alarms
+from endlens.results.evaluation import Evaluation
+from endlens.results.readings import Inspection
+from endlens.results.study import Study
+from endlens.stats import Estimate
 from endlens.text import visible
 
-_KINDS = ("results", "evaluation", "inspection")
 
-
-def page(data: Data) -> str:
-    """The HTML of a study, an evaluation or an inspection, by `data["kind"]`."""
-    if (kind := data.get("kind")) not in _KINDS:
-        raise InputError(f"There is no page for {kind!r}. The kinds are {', '.join(_KINDS)}.")
-    charts = {chart.name: chart for chart in figures.charts(kind, data)}
-    template = _environment().get_template(f"{kind}.html")
-    try:
-        return template.render(data=data, charts=charts)
-    except UndefinedError as error:
-        raise ArtifactError(f"The result is incomplete ({error}). Compute it again.") from error
+def page(result: Study | Evaluation | Inspection) -> str:
+    charts = {chart.name: chart for chart in figures.charts(result)}
+    return _environment().get_template(f"{result.kind}.html").render(data=result, charts=charts)
 
 
 @cache
@@ -46,6 +40,7 @@ def _environment() -> Environment:
     environment.filters["label"] = words.label
     environment.globals.update(
         words=words,
+        Estimate=Estimate,
         refusal_label=refusal_label,
         false_alarms=false_alarms,
         split_intervals=re.compile(r"(\[[^][]{,24}\])").split,

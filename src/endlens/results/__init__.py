@@ -1,4 +1,4 @@
-"""What every result can do: become plain data, draw itself, and show itself in a notebook."""
+"""Results: frozen values that need no torch. `figures` imports them, so they import it late."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,15 +19,15 @@ class Result:
     def figure(self) -> "Figure":
         from endlens import figures
 
-        return figures.main_chart(self.kind, self.to_dict()).figure
+        return figures.charts(self)[0].figure
 
     def export(self, path: str | Path) -> None:
         """Write the figure as .svg or .png, or its data as .csv."""
         from endlens import figures
 
-        figures.export(figures.main_chart(self.kind, self.to_dict()), path)
+        figures.export(figures.charts(self)[0], path)
 
     def _repr_html_(self) -> str:
         from endlens import figures
 
-        return figures.notebook_html(self.kind, self.to_dict())
+        return figures.notebook_html(self)
