@@ -13,7 +13,7 @@ from endlens.prompts.files import read_prompts
 from endlens.prompts.messages import Prompt, as_text
 
 if TYPE_CHECKING:
-    from endlens.analysis.inspection import Guess
+    from endlens.results.readings import Guess
 
 _TEST_SHARE, _TEST_CHARACTERS = 0.05, 4000
 
@@ -66,7 +66,7 @@ def inspect(
     if html:
         from endlens import report
 
-        artifacts.write_text(html, report.page({"kind": result.kind, **result.to_dict()}))
+        artifacts.write_text(html, report.page(result))
         say(f"Wrote {html}")
 
 
