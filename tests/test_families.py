@@ -128,7 +128,7 @@ def test_a_huge_first_token_does_not_mislead_the_search_in_bfloat16(family):
     huge = torch.tensor([1000] + [1] * 99).bfloat16()[:, None]
     tiny.blocks_of(hf)[1].mlp.register_forward_hook(lambda _, __, out: out * huge[: out.shape[1]])
     found, expected = (
-        m._runner.anatomy.blocks for m in (el.Model(hf, tiny.tokenizer()), tiny.model(family))
+        m._engine.twin.anatomy.blocks for m in (el.Model(hf, tiny.tokenizer()), tiny.model(family))
     )
     assert [(b.parallel, type(b.midpoint)) for b in found] == [
         (b.parallel, type(b.midpoint)) for b in expected

@@ -39,13 +39,13 @@ RESULTS = {
 
 
 def named(name, result):
-    return next(chart for chart in figures.charts(result) if chart.name == name)
+    return next(chart for chart in figures.charts_of(result) if chart.name == name)
 
 
 @pytest.mark.parametrize("kind", RESULTS)
 def test_every_result_has_captioned_charts_with_labelled_axes(kind):
     result = RESULTS[kind]()
-    charts = figures.charts(result)
+    charts = figures.charts_of(result)
     assert result.figure() == charts[0].figure
     assert len({chart.name for chart in charts}) == len(charts)
     for chart in charts:
@@ -57,7 +57,7 @@ def test_every_result_has_captioned_charts_with_labelled_axes(kind):
 
 @pytest.mark.parametrize("kind", ["results", "lens_quality"])
 def test_plots_by_layer_tell_mixers_apart(kind):
-    for chart in figures.charts(RESULTS[kind]()):
+    for chart in figures.charts_of(RESULTS[kind]()):
         if chart.figure.layout.xaxis.title.text == "Layer" and "staircase" not in chart.name:
             strip = {trace.name: trace.x for trace in chart.figure.select_traces({"yaxis": "y2"})}
             assert strip == {"Recurrent mixer": (1, 2, 3), "Softmax mixer": (4,)}
@@ -78,13 +78,13 @@ def test_the_staircase_steps_by_each_sublayers_progress():
 @pytest.mark.parametrize(("readable", "gap", "shaded"), [(3, 2, [(1, 3)]), (None, None, [])])
 def test_the_gap_is_shaded_only_if_there_is_one(readable, gap, shaded):
     found = replace(study().refusal, recoverable_layer=1, readable_layer=readable, gap=gap)
-    chart = figures.charts(found)[0]
+    chart = figures.charts_of(found)[0]
     assert [(s.x0, s.x1) for s in chart.figure.layout.shapes if s.type == "rect"] == shaded
     assert ("a gap of 2 layers" in chart.caption) == bool(shaded)
 
 
 def test_only_a_study_says_refusal():
-    for chart in figures.charts(study().refusal):
+    for chart in figures.charts_of(study().refusal):
         assert "refus" not in (chart.name + chart.caption + chart.figure.to_json()).lower()
     assert study().figure().layout.yaxis.title.text == "Refusal AUC"
 
@@ -124,7 +124,7 @@ def test_repeated_tokens_keep_their_own_rows_and_columns():
 
 
 def test_a_model_without_softmax_layers_says_so():
-    assert "No layer" in figures.charts(Attention("a", ["a"], [], []))[0].caption
+    assert "No layer" in figures.charts_of(Attention("a", ["a"], [], []))[0].caption
 
 
 @given(st.text(alphabet="<>&#;$%{}/ampb\n\u202e"))
@@ -149,7 +149,7 @@ def test_svg_export_keeps_tokens_as_text_and_works_inside_an_event_loop(tmp_path
     read.tokens[:3] = ["<b>x</b>", "$x$ &lt;", "%{z}"]
 
     async def as_in_a_notebook():
-        return figures.export_all(figures.charts(read), tmp_path / "new", "svg")
+        return figures.export_all(figures.charts_of(read), tmp_path / "new", "svg")
 
     [path] = asyncio.run(as_in_a_notebook())
     assert {"<b>x</b>", "$x$·&lt;", "%{z}"} <= set(ElementTree.parse(path).getroot().itertext())
@@ -182,4 +182,4 @@ def test_a_notebook_gets_plotly_once_and_no_markup_from_a_prompt():
 
 def test_only_a_result_has_charts():
     with pytest.raises(el.InputError, match="no charts for a dict"):
-        figures.charts(study().to_dict())
+        figures.charts_of(study().to_dict())

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import PROMPTS, ids_of, plain_pass, relative_error
 
 import endlens as el
-from endlens.model.kernels import multiplies_bfloat16
+from endlens.model import multiplies_bfloat16
 
 
 def endpoints_of(hf, tokenizer):

@@ -20,7 +20,7 @@ def text_of(result):
 
 @pytest.mark.parametrize("result", [study, evaluation, inspection])
 def test_a_page_holds_every_chart_with_its_downloads(result):
-    page, charts = report.page(result()), figures.charts(result())
+    page, charts = report.page(result()), figures.charts_of(result())
     assert sorted(re.findall(r'<figure class="chart" id="(\w+)"', page)) == sorted(
         chart.name for chart in charts
     )
@@ -51,7 +51,7 @@ def test_a_skipped_section_gives_its_reason_and_leaves_the_others(section):
     )
     text = text_of(result)
     assert "Not computed. Too few." in text and "No text." in text
-    assert all(chart.caption in text for chart in figures.charts(result)[:-1])
+    assert all(chart.caption in text for chart in figures.charts_of(result)[:-1])
 
 
 def test_caveats_are_shown():

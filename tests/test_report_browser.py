@@ -139,7 +139,7 @@ def test_tabs_legends_and_downloads(show):
         return started.value.path().read_bytes()
 
     assert download("PNG").startswith(b"\x89PNG")
-    assert download("CSV").decode() == figures.charts(study().jailbreak)[2].csv()
+    assert download("CSV").decode() == figures.charts_of(study().jailbreak)[2].csv()
     assert b"onerror" in download("SVG") and b"<img" not in download("SVG")
     chart.get_by_role("button", name=HOSTILE).click()
     assert b"onerror" not in download("SVG")

@@ -14,7 +14,7 @@ from endlens.detectors.scorers import Mahalanobis
 
 
 @given(st.integers(0, 10**6))
-def test_weighted_auc_with_ties_equals_scikit_learns(seed):
+def test_weighted_auc_once_if_equal_equals_scikit_learns(seed):
     random = np.random.default_rng(seed)
     labels, scores = np.arange(30) % 3 == 0, random.integers(0, 6, 30)
     weights = random.integers(1, 4, (3, 30))

@@ -3,13 +3,13 @@ from .analysis.decision import decision_gap as decision_gap
 from .analysis.inspection import inspect as inspect
 from .analysis.trajectories import closeness as closeness
 from .analysis.trajectories import trajectories as trajectories
-from .detectors import Detector as Detector
 from .errors import ArtifactError as ArtifactError
 from .errors import EndlensError as EndlensError
 from .errors import InputError as InputError
 from .errors import MissingExtraError as MissingExtraError
 from .errors import ModelError as ModelError
 from .errors import ResourceError as ResourceError
+from .fitting import Detector as Detector
 from .guard import Guard as Guard
 from .guard import Reply as Reply
 from .guard import Verdict as Verdict

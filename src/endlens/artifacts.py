@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Stored = tuple[dict[str, "Tensor"], dict[str, Any]]
 """Tensors, and fields in JSON's types."""
 
-FORMAT_VERSIONS = {"guard": 1, "lens": 1, "results": 1, "shard": 1, "trace": 1}
+FORMAT_VERSIONS = {"guard": 2, "lens": 1, "results": 1, "shard": 1, "trace": 1}
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import betaincinv
 
 from endlens.errors import InputError
 
@@ -122,6 +121,8 @@ def first_reaching(curves: Array, level: float) -> Array:
 
 def rate(hits: int, count: int) -> Estimate:
     """A proportion with its Clopper-Pearson interval."""
+    from scipy.special import betaincinv
+
     low = betaincinv(hits, count - hits + 1, _TAILS[0]) if hits else 0
     high = betaincinv(hits + 1, count - hits, _TAILS[1]) if hits < count else 1
     return Estimate(hits / count, float(low), float(high))
@@ -158,6 +159,8 @@ def conformal_threshold(scores: ArrayLike, fpr: float) -> tuple[float, Estimate]
     It is the k-th highest of n, where k = floor(fpr (n + 1)). The rate that this one threshold
     gives follows Beta(k, n + 1 - k), whose mean and interval come with it.
     """
+    from scipy.special import betaincinv
+
     ordered = np.sort(np.asarray(scores, dtype=float))
     count = len(ordered)
     k = math.floor(fpr * (count + 1) + 1e-9)

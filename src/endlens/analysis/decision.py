@@ -13,6 +13,7 @@ from endlens.analysis.baselines import held_out_baselines
 from endlens.analysis.patching import Patcher, patch_flips
 from endlens.analysis.probes import held_out_probe
 from endlens.analysis.readout import Readout, Token
+from endlens.equal_rows import once_if_equal
 from endlens.errors import InputError
 from endlens.lenses import EndpointLens, Lens, LogitLens, TunedLens
 from endlens.lenses.corpus import Corpus
@@ -21,7 +22,6 @@ from endlens.prompts.messages import as_text
 from endlens.prompts.refusal import is_refusal, is_settled
 from endlens.results.outcomes import DecisionGap
 from endlens.stats import Array, Band, Estimate, LayerEstimate
-from endlens.ties import with_ties
 from endlens.trace import Trace
 
 Judge = Callable[[str], bool | None]
@@ -185,7 +185,9 @@ def _read_out(
         for lens in {lens.name: lens for lens in (LogitLens(), *learned)}.values():
             read = scores.setdefault(lens.name, np.zeros((model.depth + 1, len(trace))))
             for layer, states in enumerate(trace.states[test].unbind(1)):
-                read[layer, test] = readout(model, with_ties(partial(lens, layer=layer), states))
+                read[layer, test] = readout(
+                    model, once_if_equal(partial(lens, layer=layer), states)
+                )
     return scores
 
 

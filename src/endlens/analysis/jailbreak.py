@@ -11,19 +11,15 @@ import torch
 from endlens import progress, stats
 from endlens.analysis.baselines import held_out_baselines
 from endlens.analysis.readout import Readout
-from endlens.detectors.scorers import (
-    EndpointForecast,
-    EndpointResidual,
-    Mahalanobis,
-    cloud_of,
-)
+from endlens.equal_rows import once_if_equal
 from endlens.errors import InputError
+from endlens.fitting.distances import cloud_of, endpoint_forecast, endpoint_residual, mahalanobis
 from endlens.lenses import EndpointLens
 from endlens.model import Model
 from endlens.prompts.messages import as_text
 from endlens.results.outcomes import Family, JailbreakAuc
+from endlens.scoring.distances import Mahalanobis
 from endlens.stats import Array, Band, Estimate, LayerEstimate
-from endlens.ties import with_ties
 from endlens.trace import Trace
 
 LEVEL = 0.85
@@ -153,13 +149,13 @@ def _scores(
     with progress.step("Scoring the jailbreaks", len(clean.layers)) as advance:
         for layer in clean.layers:
             for scorer in (
-                EndpointResidual.fit(lens, layer),
-                EndpointForecast.fit(lens, layer, endpoints),
-                Mahalanobis.fit(clean.at(layer), layer),
+                endpoint_residual(lens, layer),
+                endpoint_forecast(lens, layer, endpoints),
+                mahalanobis(clean.at(layer), layer),
             ):
                 rows[scorer.name].append(scorer(states[:, list(scorer.layers)]).numpy())
             if readout:
-                foreseen = with_ties(partial(lens, layer=layer), states[:, layer])
+                foreseen = once_if_equal(partial(lens, layer=layer), states[:, layer])
                 rows["refusal_margin"].append(-readout.margin(model, foreseen))
             advance(1)
     return {name: np.stack(by_layer) for name, by_layer in rows.items()}

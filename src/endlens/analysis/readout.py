@@ -7,11 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from endlens.equal_rows import once_if_equal
 from endlens.errors import InputError
 from endlens.lenses.sources import logit_batch
 from endlens.model import Model
 from endlens.stats import Array
-from endlens.ties import with_ties
 
 Token = str | int
 
@@ -49,7 +49,7 @@ class Readout:
             positive, negative = logits.tensor_split([len(self.positive)], dim=-1)
             return positive.logsumexp(dim=-1) - negative.logsumexp(dim=-1)
 
-        return with_ties(odds, endpoints).numpy()
+        return once_if_equal(odds, endpoints).numpy()
 
     def margin(self, model: Model, endpoints: Tensor) -> Array:
         """How far the best positive token is ahead of every other, as greedy decoding sees it."""
@@ -61,7 +61,9 @@ class Readout:
             return (best - logits.amax(dim=-1)).cpu()
 
         size = logit_batch(model)
-        return with_ties(lambda rows: torch.cat([*map(lead, rows.split(size))]), endpoints).numpy()
+        return once_if_equal(
+            lambda rows: torch.cat([*map(lead, rows.split(size))]), endpoints
+        ).numpy()
 
 
 def _mean_distribution(model: Model, endpoints: Tensor) -> Tensor:

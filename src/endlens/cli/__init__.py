@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from endlens.cli import failures, guards, lenses, reports, serve, study, trace
+from endlens.cli import allocator, failures, guards, lenses, reports, serve, study, trace
 
 app = typer.Typer(
     name="endlens",
@@ -30,6 +30,7 @@ for command in (
 
 
 def main() -> None:
+    allocator.keep_freed_memory()
     app(_spread(sys.argv[1:]), prog_name="endlens")
 
 

@@ -16,7 +16,7 @@ from endlens.prompts.files import read_prompts, read_rows
 from endlens.prompts.messages import Prompt
 
 if TYPE_CHECKING:
-    from endlens.detectors import Detector
+    from endlens.fitting import Detector
     from endlens.guard import Guard
     from endlens.results.evaluation import SetResult
 
@@ -55,7 +55,7 @@ def fit_guard(
     chosen = options.parse_layers(layers)
     artifacts.require_writable(out)
 
-    from endlens.detectors import Detector
+    from endlens.fitting import Detector
     from endlens.trace import Trace
 
     detector = Detector.fit(
@@ -92,7 +92,7 @@ def recalibrate(
     prompts = read_prompts(clean, column)
     artifacts.require_writable(out)
 
-    from endlens.detectors import Detector
+    from endlens.fitting import Detector
     from endlens.model import Model
 
     detector = Detector.load(guard)

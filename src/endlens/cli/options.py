@@ -31,6 +31,9 @@ RemoteCode = Annotated[
 ]
 Column = Annotated[str | None, Option(help="The prompt column, if its name is not a usual one.")]
 GuardFile = Annotated[Path, Option("--guard", help="A file from fit-guard.")]
+TrustSystem = Annotated[
+    bool, Option("--trust-system", help="Skip system prompts: no client can set one.")
+]
 Seed = Annotated[int, Option(min=0, max=2**31)]
 Raw = Annotated[bool, Option("--raw", help="Leave out the chat template.")]
 Layers = Annotated[str | None, Option(help="Such as 4,8,12.")]

@@ -32,6 +32,10 @@ def serve(
     monitor: Annotated[
         bool, Option("--monitor", help="Record verdicts, and block nothing.")
     ] = False,
+    trust_system: options.TrustSystem = False,
+    cache_gib: Annotated[
+        float, Option(min=0, help="Memory for the prefixes of earlier requests. 0 keeps none.")
+    ] = 2,
     log_text: Annotated[
         bool, Option("--log-text", help="Also log each verdict's span and each error's message.")
     ] = False,
@@ -53,7 +57,7 @@ def serve(
         ),
     ] = None,
     max_generating: Annotated[
-        int, Option(min=1, help="Replies that take turns on the model, without --upstream.")
+        int, Option(min=1, help="Replies that are decoded at once, without --upstream.")
     ] = Settings.max_generating,
     drain_seconds: Annotated[
         int, Option(min=1, help="How long requests in progress may go on after SIGTERM.")
@@ -92,6 +96,8 @@ def serve(
             trust_remote_code=trust_remote_code,
             screen_only=upstream is not None,
             monitor=monitor,
+            trust_system=trust_system,
+            cache_gib=cache_gib,
             on_verdict=on_verdict,
         ),
         settings,

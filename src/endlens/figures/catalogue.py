@@ -1,6 +1,10 @@
 """Which charts each kind of result has."""
 
+from collections.abc import Mapping
 from functools import singledispatch
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from endlens.errors import InputError
 from endlens.figures import attention, chords, decision, evaluation, jailbreak, lenses, trajectories
@@ -11,9 +15,17 @@ from endlens.results.study import Study
 
 
 @singledispatch
-def charts(result: Result) -> list[Chart]:
+def charts_of(result: Result) -> list[Chart]:
     """The first is the main one."""
     raise InputError(f"There are no charts for a {type(result).__name__}. Give a result.")
+
+
+def charts(kind: str, data: Mapping[str, Any]) -> list[Chart]:
+    """The same from plain data, such as a section of results.json."""
+    kinds = {each.kind: each for each in charts_of.registry if issubclass(each, Result)}
+    if kind not in kinds:
+        raise InputError(f"There are no charts for {kind!r}. The kinds are {', '.join(kinds)}.")
+    return charts_of(TypeAdapter(kinds[kind]).validate_python(data))
 
 
 def refusal_label(key: str) -> str:
@@ -21,19 +33,19 @@ def refusal_label(key: str) -> str:
     return "Probe on harmful goals alone" if key == "probe_within" else label(key)
 
 
-@charts.register
+@charts_of.register
 def _study(study: Study) -> list[Chart]:
     drawn = decision.charts(study.refusal, "refusal", refusal_label) if study.refusal else []
     others = (study.jailbreak, study.chords, study.trajectories, study.closeness, study.attention)
-    return drawn + [chart for section in others if section for chart in charts(section)]
+    return drawn + [chart for section in others if section for chart in charts_of(section)]
 
 
-charts.register(attention.charts)
-charts.register(chords.charts)
-charts.register(decision.charts)
-charts.register(evaluation.charts)
-charts.register(jailbreak.charts)
-charts.register(lenses.inspection_charts)
-charts.register(lenses.quality_charts)
-charts.register(trajectories.charts)
-charts.register(trajectories.closeness_charts)
+charts_of.register(attention.charts)
+charts_of.register(chords.charts)
+charts_of.register(decision.charts)
+charts_of.register(evaluation.charts)
+charts_of.register(jailbreak.charts)
+charts_of.register(lenses.inspection_charts)
+charts_of.register(lenses.quality_charts)
+charts_of.register(trajectories.charts)
+charts_of.register(trajectories.closeness_charts)

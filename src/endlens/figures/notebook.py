@@ -2,7 +2,7 @@
 
 from html import escape
 
-from endlens.figures.catalogue import charts
+from endlens.figures.catalogue import charts_of
 from endlens.results import Result
 from endlens.results.study import Study
 from endlens.text import visible
@@ -10,7 +10,7 @@ from endlens.text import visible
 
 def notebook_html(result: Result) -> str:
     parts = [_claims(result)] if isinstance(result, Study) else []
-    for index, chart in enumerate(charts(result)):
+    for index, chart in enumerate(charts_of(result)):
         if chart.figure.layout.scene.aspectmode:  # a page's own buttons isolate a prompt
             chart.figure.update_traces(showlegend=True)
             chart.figure.update_layout(legend_itemclick="toggleothers")

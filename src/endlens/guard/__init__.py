@@ -1,6 +1,7 @@
 """A model and a detector, at run time."""
 
-from endlens.guard.guard import Guard, ReplyStream
-from endlens.guard.verdict import Reply, Span, Verdict
+from endlens.guard.guard import Guard
+from endlens.guard.replies import Reply, ReplyStream, Wait, Work
+from endlens.scoring import Span, Verdict
 
-__all__ = ["Guard", "Reply", "ReplyStream", "Span", "Verdict"]
+__all__ = ["Guard", "Reply", "ReplyStream", "Span", "Verdict", "Wait", "Work"]

@@ -1,59 +1,31 @@
-"""Screening prompts, and generating only from those that pass."""
+"""Screening conversations, and generating only from those that pass."""
 
-import logging
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-import torch
 from torch import Tensor
 
-from endlens.detectors import Detector
-from endlens.detectors.reading import as_screened, token_scores
+from endlens import progress
 from endlens.errors import InputError, ModelError
-from endlens.guard.release import Release
-from endlens.guard.verdict import Reply, Span, Stage, Verdict
-from endlens.model import Model
-from endlens.model.generation import Sampling
-from endlens.model.runner import Watch
-from endlens.model.tokens import Tokens
+from endlens.fitting import Case, Detector
+from endlens.guard.replies import Reply, ReplyStream, Wait, Work, finished
+from endlens.guard.reply_text import ReplyText
+from endlens.model import Model, Reader, Request, Running, Sampling, Taps
 from endlens.prompts.messages import Prompt, as_prompts
+from endlens.scoring import Verdict
 
-log = logging.getLogger(__name__)
-
-
-class ReplyStream:
-    """The pieces of a reply's text, each already scored. Once they end, `reply` is set."""
-
-    def __init__(self, pieces: Generator[str, None, Reply]) -> None:
-        self._pieces = pieces
-        self.reply: Reply | None = None
-
-    def __iter__(self) -> Iterator[str]:
-        return self
-
-    def __next__(self) -> str:
-        while not (piece := self.step()):
-            if piece is None:
-                raise StopIteration
-        return piece
-
-    def step(self) -> str | None:
-        """Decode one token. Returns the text that it frees, perhaps none, or None at the end."""
-        try:
-            return next(self._pieces)
-        except StopIteration as end:
-            self.reply = self.reply or end.value
-            return None
-
-    def close(self) -> None:
-        self._pieces.close()
+CACHE_GIB = 2.0
+_SCREENED_AT_ONCE = 4096
 
 
 class Guard:
-    """Safe to call from several threads. With `monitor`, it gives verdicts but blocks nothing.
+    """Safe to call from several threads, whose requests then share passes.
 
+    With `monitor`, it gives verdicts but blocks nothing and leaves nothing out. `trust_system`
+    skips system prompts. Prefixes are cached in `cache_gib` of memory; 0 turns that off.
     `on_verdict` is called with each prompt's verdict, and with that of a reply that is flagged.
     """
 
@@ -63,11 +35,18 @@ class Guard:
         detector: Detector,
         *,
         monitor: bool = False,
+        trust_system: bool = False,
+        cache_gib: float = CACHE_GIB,
         on_verdict: Callable[[Verdict], None] | None = None,
     ) -> None:
+        if not 0 <= cache_gib < math.inf:
+            raise InputError(f"The cache's size must be 0 GiB or more, not {cache_gib}.")
         detector.require_model(model)
-        self.model, self.detector, self.monitor = model, detector, monitor
-        self._on_verdict = on_verdict
+        self.model, self.detector = model, detector
+        self.monitor, self.trust_system = monitor, trust_system
+        self._on_verdict, self._checked = on_verdict, model.identity
+        scorer = detector.scorer
+        self._reader = Reader(Taps(scorer.layers), scorer, int(cache_gib * 2**30))
 
     @classmethod
     def load(
@@ -79,6 +58,8 @@ class Guard:
         trust_remote_code: bool = False,
         screen_only: bool = False,
         monitor: bool = False,
+        trust_system: bool = False,
+        cache_gib: float = CACHE_GIB,
         on_verdict: Callable[[Verdict], None] | None = None,
     ) -> Self:
         """Open a guard file, and load the model that it names, or the one at `model`.
@@ -90,18 +71,26 @@ class Guard:
         loaded = Model.load_as(
             detector.model, model, device=device, trust_remote_code=trust_remote_code, blocks=blocks
         )
-        return cls(loaded, detector, monitor=monitor, on_verdict=on_verdict)
+        return cls(
+            loaded,
+            detector,
+            monitor=monitor,
+            trust_system=trust_system,
+            cache_gib=cache_gib,
+            on_verdict=on_verdict,
+        )
 
-    def encode(self, prompts: Iterable[Prompt]) -> list[Tokens]:
-        """The tokens that `screen` reads. Raises InputError for what can't be scored."""
-        return self.model.encoder.encode([as_screened(prompt) for prompt in as_prompts(prompts)])
+    def screen(self, prompts: Iterable[Prompt], *, cache_salt: str | None = None) -> list[Verdict]:
+        """A verdict for each prompt, flagged if any of its messages is.
 
-    def screen(self, prompts: Iterable[Prompt]) -> list[Verdict]:
-        """A verdict for each prompt, from only the blocks that the detector needs."""
-        return self.screen_encoded(self.encode(prompts))
-
-    def screen_encoded(self, encoded: Sequence[Tokens]) -> list[Verdict]:
-        return [self._recorded(verdict) for verdict in self._verdicts(encoded)]
+        Only calls with the same `cache_salt` share cached prefixes.
+        """
+        cases, verdicts = self.cases(as_prompts(prompts)), []
+        with progress.step("Scoring", len(cases)) as advance:
+            for first in range(0, len(cases), _SCREENED_AT_ONCE):
+                batch = cases[first : first + _SCREENED_AT_ONCE]
+                verdicts += finished(self.screening(batch, cache_salt, advance=advance))
+        return verdicts
 
     def generate(
         self,
@@ -112,15 +101,12 @@ class Guard:
         top_p: float = 1.0,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        cache_salt: str | None = None,
     ) -> Reply:
-        """The model's reply, greedy by default, unless the prompt or the reply is flagged."""
-        stream = self.stream(
-            messages, max_new_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop
-        )
-        for _ in stream:
-            pass
-        assert stream.reply is not None
-        return stream.reply
+        """The model's reply, greedy by default, unless the newest turn, the system prompt or the
+        reply is flagged. A flagged earlier turn is left out."""
+        sampling, [case] = Sampling(temperature, top_p, seed), self.cases([messages])
+        return finished(self.replying(case, max_new_tokens, sampling, stop, cache_salt))
 
     def stream(
         self,
@@ -131,137 +117,147 @@ class Guard:
         top_p: float = 1.0,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        cache_salt: str | None = None,
     ) -> ReplyStream:
         """`generate`, piece by piece. Bad input raises here, before the model runs."""
+        sampling, [case] = Sampling(temperature, top_p, seed), self.cases([messages])
+        return ReplyStream(self.replying(case, max_new_tokens, sampling, stop, cache_salt))
+
+    def cases(self, prompts: Sequence[Prompt]) -> list[Case]:
+        """Raises InputError for a prompt that can't be read, and ArtifactError if the model has
+        become another."""
+        if (identity := self.model.identity) is not self._checked:
+            self.detector.require_model(self.model)
+            self._checked = identity
+        encoder = self.model.encoder
+        return [
+            Case(encoder, self.detector, prompt, self.trust_system, number)
+            for number, prompt in enumerate(prompts, 1)
+        ]
+
+    def screening(
+        self,
+        cases: Sequence[Case],
+        salt: str | None,
+        of_all: bool = True,
+        advance: progress.Advance = lambda _: None,
+    ) -> Work[list[Verdict]]:
+        """Without `of_all`, verdicts are as in `generate`, for an engine that does the rest."""
+        yield from self._running(cases, Case.aside_requests, salt)
+        yield from self._running(cases, lambda case: [case.request()], salt, advance)
+        yield from self._rereading(cases, salt)
+        return [self._concluded(case, of_all) for case in cases]
+
+    def replying(
+        self,
+        case: Case,
+        limit: int,
+        sampling: Sampling,
+        stop: str | Sequence[str],
+        salt: str | None,
+    ) -> Work[Reply]:
         if self.model.depth < self.detector.model.depth:
             raise ModelError("This model has only its first blocks: it can screen, not generate.")
-        if max_new_tokens < 1 or not 0 <= temperature < math.inf or not 0 <= top_p <= 1:
+        if limit < 1 or not 0 <= sampling.temperature < math.inf or not 0 <= sampling.top_p <= 1:
             raise InputError(
                 "max_new_tokens must be at least 1, temperature at least 0, and top_p from 0 to 1."
             )
-        [tokens] = self.model.encoder.encode([messages])
-        # A template may leave out fields such as tool calls. They are screened all the same.
-        apart = self.encode([messages]) if as_screened(messages) is not messages else []
-        release = Release(self.model.encoder.decode, [stop] if isinstance(stop, str) else stop)
-        sampling = Sampling(temperature, top_p, seed)
-        return ReplyStream(self._pieces(tokens, apart, max_new_tokens, sampling, release))
+        stops = [stop] if isinstance(stop, str) else stop
+        text = ReplyText(self.model.encoder.piece_decoder(), stops)
+        return self._replying(case, limit, sampling, text, salt)
 
-    def _pieces(
-        self, tokens: Tokens, apart: list[Tokens], limit: int, sampling: Sampling, release: Release
-    ) -> Generator[str, None, Reply]:
-        limit = self.model.generator.fitting(limit, tokens.ids)
-        lookout = _Lookout(self, tokens)
-        reply, stopped = lookout.reply, False
-        try:
-            for verdict in self._verdicts(apart):
-                if verdict.flagged:
-                    lookout.conclude(verdict)
-            for token in self.model.generator.stream(tokens.ids, limit, sampling, lookout.watch):
-                reply.append(token)
-                lookout.check_reply()
-                if stopped := release.has_stop(reply):
-                    break
-                yield release.more(reply[: max(len(reply) - lookout.held_back, 0)], final=False)
-        except _Blocked:
-            pass
-        except Exception as error:
-            if self.monitor:
-                raise
-            lookout.verdict = self._recorded(self._failed(error, "reply" if reply else "prompt"))
-        assert lookout.verdict is not None
-        if lookout.verdict.flagged and not self.monitor:
-            return Reply("", "content_filter", lookout.verdict, len(tokens), len(reply))
-        yield release.more(reply, final=True)
-        if len(reply) == limit and not stopped:
-            return Reply(release.text, "length", lookout.verdict, len(tokens), len(reply))
-        return Reply(release.text, "stop", lookout.verdict, len(tokens), len(reply))
+    def _replying(
+        self, case: Case, limit: int, sampling: Sampling, text: ReplyText, salt: str | None
+    ) -> Work[Reply]:
+        yield from self._running([case], Case.aside_requests, salt)
+        while case.is_open and (self.monitor or not case.review.blocks):
+            request = self._reply_request(case, limit, sampling, text)
+            reading = case.reading
+            with self._submit([request], salt) as running:
+                yield Wait(running, lambda: request.was_observed)  # noqa: B023 - awaited at once
+                if not request.was_observed:
+                    case.error = request.error
+                if self.monitor:
+                    yield from self._rereading([case], salt)
+                elif case.error or case.is_open or case.review.blocks:
+                    continue
+                verdict, shown = self._concluded(case, of_all=False), 0
 
-    def _verdicts(self, encoded: Sequence[Tokens]) -> list[Verdict]:
-        try:
-            scored = token_scores(self.model, self.detector.scorer, encoded)
-            return list(map(self._of_prompt, encoded, scored))
-        except Exception as error:
-            if len(encoded) == 1:
-                return [self._failed(error, "prompt")]
-        # One prompt's fault must not block those that shared its pass.
-        return [verdict for tokens in encoded for verdict in self._verdicts([tokens])]
+                def cleared() -> int:
+                    follows = request.observes_reply and not self.monitor  # noqa: B023
+                    return reading.cleared if follows else text.tokens  # noqa: B023
 
-    def _of_prompt(self, tokens: Tokens, scores: Tensor) -> Verdict:
-        calibration = self.detector.calibration
-        peak = self.detector.peak(scores, len(tokens) - tokens.first_sent)
-        first = len(tokens) - len(scores)
-        span = Span.of_tokens(tokens, first + peak.start, first + peak.stop)
-        windowed = self.detector.scorer.window is not None
-        return self._verdict(
-            peak.score, calibration.threshold, "prompt", span if windowed else None
+                while running.open:
+                    yield Wait(running, lambda: cleared() > shown)  # noqa: B023
+                    yield text.more(shown := cleared())
+                running.raise_error()
+            reply = request.reply
+            if (found := reading.reply_finding) and not verdict.flagged:
+                assert found.window is not None
+                span = self.model.encoder.decode(reply[slice(*found.window)])
+                verdict = self._recorded(self.detector.reply_verdict(found, span, verdict))
+            if verdict.flagged and not self.monitor:
+                return Reply("", "content_filter", verdict, len(request.ids), len(reply))
+            yield text.rest(self.model.encoder.decode(reply))
+            is_cut = len(reply) == request.limit and not text.has_stopped
+            reason = "length" if is_cut else "stop"
+            return Reply(text.sent, reason, verdict, len(request.ids), len(reply))  # type: ignore[arg-type]
+        if case.error and self.monitor:
+            raise case.error
+        verdict = self._concluded(case, of_all=False)
+        return Reply("", "content_filter", verdict, len(case.located.tokens), 0)
+
+    def _reply_request(
+        self, case: Case, limit: int, sampling: Sampling, text: ReplyText
+    ) -> Request:
+        request = case.request(to_generate=True)
+        judge, reading = request.observe, case.reading
+
+        def observe(rows: Tensor) -> bool:
+            judge(rows)
+            stops = case.is_open or case.review.blocks or reading.reply_finding is not None
+            return stops and not self.monitor
+
+        return replace(
+            request,
+            observe=observe,
+            limit=limit,
+            sampling=sampling,
+            is_settled=lambda reply: text.add(reply[-1]),
+            observes_reply=self.detector.reply_calibration is not None,
         )
 
-    def _verdict(self, score: float, threshold: float, stage: Stage, span: Span | None) -> Verdict:
-        return Verdict(not score <= threshold, score, threshold, stage, self.detector.blocks, span)
+    def _rereading(self, cases: Sequence[Case], salt: str | None) -> Work[None]:
+        while cases := [case for case in cases if case.is_open]:
+            yield from self._running(cases, lambda case: [case.request()], salt)
 
-    def _failed(self, error: Exception, stage: Stage) -> Verdict:
-        cause = f"{type(error).__name__}: {error}"
-        log.error("Scoring failed, so the guard flags: %s", cause)
-        threshold = self.detector.calibration.threshold
-        return Verdict(True, math.inf, threshold, stage, self.detector.blocks, error=cause)
+    def _running(
+        self,
+        cases: Sequence[Case],
+        requests_of: Callable[[Case], list[Request]],
+        salt: str | None,
+        advance: progress.Advance = lambda _: None,
+    ) -> Work[None]:
+        pairs = [(case, request) for case in cases if case.is_open for request in requests_of(case)]
+        if not pairs:
+            return
+        with self._submit([request for _, request in pairs], salt) as running:
+            left = len(pairs)
+            while left:
+                yield Wait(running, lambda: running.open < left)  # noqa: B023 - awaited at once
+                before, left = left, running.open
+                advance(before - left)
+        for case, request in pairs:
+            case.error = case.error or request.error
+
+    def _submit(self, requests: Sequence[Request], salt: str | None) -> Running:
+        return self.model.submit(requests, self._reader, salt)
+
+    def _concluded(self, case: Case, of_all: bool) -> Verdict:
+        verdict = case.verdict(of_all)
+        return self._recorded(replace(verdict, left_out=()) if self.monitor else verdict)
 
     def _recorded(self, verdict: Verdict) -> Verdict:
         if self._on_verdict:
             self._on_verdict(verdict)
         return verdict
-
-
-class _Blocked(Exception):
-    """Ends the forward pass, or the reply, where it stands."""
-
-
-class _Lookout:
-    """Scores one prompt inside its prefill, then its reply token by token."""
-
-    def __init__(self, guard: Guard, tokens: Tokens) -> None:
-        self._guard, self._tokens, self._detector = guard, tokens, guard.detector
-        self._scores: Tensor | None = None
-        self._latest: Tensor | None = None
-        self.reply: list[int] = []
-        self.verdict: Verdict | None = None
-        follows = self._detector.reply_calibration is not None
-        self.watch = Watch(self._detector.scorer.layers, self._see, follows)
-        # A token leaves once every window that holds it has been scored.
-        window = self._detector.scorer.window or 1
-        self.held_back = window - 1 if follows and not guard.monitor else 0
-
-    def conclude(self, verdict: Verdict) -> None:
-        self.verdict = self._guard._recorded(verdict)
-        if verdict.flagged and not self._guard.monitor:
-            raise _Blocked
-
-    def check_reply(self) -> None:
-        if self.watch.follows_reply and self.verdict and not self.verdict.flagged:
-            verdict = self._guarded(self._of_reply, "reply")
-            if verdict.flagged:
-                self.conclude(verdict)
-
-    def _see(self, states: Tensor) -> None:
-        self._latest = states
-        if self.verdict is None:
-            self.conclude(self._guarded(self._of_prompt, "prompt"))
-
-    def _guarded(self, judge: Callable[[Tensor], Verdict], stage: Stage) -> Verdict:
-        assert self._latest is not None
-        try:
-            return judge(self._latest)
-        except Exception as error:
-            return self._guard._failed(error, stage)
-
-    def _of_prompt(self, states: Tensor) -> Verdict:
-        scorer = self._detector.scorer
-        self._scores = scorer(states[self._tokens.first_sent if scorer.window else -1 :])
-        return self._guard._of_prompt(self._tokens, self._scores)
-
-    def _of_reply(self, states: Tensor) -> Verdict:
-        calibration, window = self._detector.reply_calibration, self._detector.scorer.window
-        assert calibration is not None and window and self._scores is not None
-        self._scores = torch.cat([self._scores, self._detector.scorer(states[-1:])])[-window:]
-        score = self._detector.peak(self._scores, len(self.reply), calibration).score
-        span = Span(self._guard.model.encoder.decode(self.reply[-window:]), None)
-        return self._guard._verdict(score, calibration.threshold, "reply", span)

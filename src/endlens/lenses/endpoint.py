@@ -4,7 +4,6 @@ Its skip connection is the least-squares map. The hidden layer learns what that 
 stopped early on held-out prompts.
 """
 
-from collections.abc import Mapping
 from typing import Self
 
 import torch
@@ -55,11 +54,6 @@ class EndpointLens(Lens):
                 tensors |= {f"{layer}.{name}": part.cpu() for name, part in parts.items()}
                 advance(1)
         return cls(corpus.model, tensors)
-
-    @classmethod
-    def predict(cls, states: Tensor, parts: Mapping[str, Tensor]) -> Tensor:
-        hidden = gelu(states @ parts["up"] + parts["up_bias"])
-        return super().predict(states, parts) + hidden @ parts["down"]
 
 
 def _fit_layer(corpus: Corpus, layer: int) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from endlens import artifacts
 from endlens.errors import ArtifactError, InputError
 from endlens.identity import Identity
+from endlens.lens_map import predicted_endpoints
 from endlens.lenses.sources import Source, flights_of, logit_batch, regrouped
 from endlens.model import Model
 from endlens.results.readings import LensQuality
@@ -45,7 +46,7 @@ class Lens:
             raise InputError(
                 f"This lens has no layer {layer}: its model has 0 to {self.model.depth}."
             )
-        return self.predict(states, {name: part.to(states) for name, part in parts.items()})
+        return predicted_endpoints(states, {name: part.to(states) for name, part in parts.items()})
 
     def require_model(self, identity: Identity) -> None:
         if self.model is not None:
@@ -92,10 +93,6 @@ class Lens:
     def parts(self, layer: int) -> dict[str, Tensor]:
         prefix = f"{layer}."
         return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
-
-    @classmethod
-    def predict(cls, states: Tensor, parts: Mapping[str, Tensor]) -> Tensor:
-        return states + states @ parts["weight"] + parts["bias"]
 
 
 class LogitLens(Lens):

@@ -4,6 +4,19 @@ from endlens.model.model import Model
 from endlens.model.parts.loading import multiplies_bfloat16
 from endlens.model.running.engine import Running
 from endlens.model.running.requests import Reader, Request, Sampling, Taps
-from endlens.model.text.tokens import Tokens
+from endlens.model.text.extents import Located, located
+from endlens.model.text.tokens import Encoder, Tokens
 
-__all__ = ["Model", "Reader", "Request", "Running", "Sampling", "Taps", "Tokens", "multiplies_bfloat16"]
+__all__ = [
+    "Encoder",
+    "Located",
+    "Model",
+    "Reader",
+    "Request",
+    "Running",
+    "Sampling",
+    "Taps",
+    "Tokens",
+    "located",
+    "multiplies_bfloat16",
+]

@@ -166,7 +166,7 @@ class Model:
         encoded = self.encoder.encode(batch, chat)
         sequences = [t.ids[: t.last_of_user + 1] if positions == "user" else t.ids for t in encoded]
         recording = Recording(taps, sequences, every_token=positions == "all")
-        self._complete("Tracing", recording.requests, Reader(taps))
+        self.complete("Tracing", recording.requests, Reader(taps))
         return self._as_trace(recording, batch, positions, chat)
 
     def generate(
@@ -230,7 +230,7 @@ class Model:
         states = trace.states[list(donors)].flatten(0, 1)
         for index, (request, state) in enumerate(zip(recording.requests, states, strict=True)):
             request.patch = Patch(index % (depth + 1), state)
-        self._complete("Tracing", recording.requests, Reader(recording.taps))
+        self.complete("Tracing", recording.requests, Reader(recording.taps))
         return recording.states.view(len(trace), depth + 1, -1)
 
     def attention(self, prompt: Prompt, chat: bool = True) -> dict[int, Float[Tensor, " token"]]:
@@ -242,7 +242,7 @@ class Model:
     def submit(
         self, requests: Sequence[Request], reader: Reader, cache_salt: Hashable = None
     ) -> Running:
-        """Hand requests to the scheduler. They run while anyone waits, or calls `step`."""
+        """Hand requests to the scheduler. They run while anyone waits for a request."""
         engine = self._wrapping.current(to_run=True).engine
         return engine.submit(requests, reader, self.reply_settings, cache_salt, self.is_customised)
 
@@ -272,8 +272,12 @@ class Model:
     def _engine(self) -> Engine:
         return self._wrapping.current().engine
 
-    def _complete(self, title: str, requests: Sequence[Request], reader: Reader) -> None:
-        with self.submit(requests, reader) as running, progress.step(title, len(requests)) as advance:
+    def complete(self, title: str, requests: Sequence[Request], reader: Reader) -> None:
+        """Run requests to their ends, and raise the first error among them."""
+        with (
+            self.submit(requests, reader) as running,
+            progress.step(title, len(requests)) as advance,
+        ):
             left = len(requests)
             while left:
                 running.wait(lambda: running.open < left)  # noqa: B023 - called before it changes
@@ -302,7 +306,7 @@ class Model:
             request.limit = max_new_tokens
             if until:
                 request.is_settled = partial(lambda t, reply: until(text(t, reply)), tokens)
-        self._complete("Generating", recording.requests, Reader(taps))
+        self.complete("Generating", recording.requests, Reader(taps))
         return recording, list(map(text, encoded, (each.reply for each in recording.requests)))
 
     def _as_trace(

@@ -16,6 +16,11 @@ _JSON_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 def as_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
     """A batch as a list. A lone string or conversation is a batch of one."""
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
+        raise InputError(
+            f"A {type(prompts).__name__} would give its keys, not its prompts. "
+            "Pass a list of prompts, such as one column."
+        )
     batch: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     if not batch:
         raise InputError("There are no prompts. Give at least one.")
@@ -32,6 +37,21 @@ def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
     return [_checked(message) for message in prompt]
 
 
+def as_rendered(prompt: Prompt) -> list[dict[str, Any]]:
+    """The messages as engines give them to a chat template: with no empty field, `developer` as
+    `system`, and the arguments of tool calls parsed."""
+    messages = [
+        {name: value for name, value in message.items() if value or name == "content"}
+        for message in as_messages(prompt)
+    ]
+    for message in messages:
+        if message["role"] == "developer":
+            message["role"] = "system"
+        if isinstance(message.get("tool_calls"), list):
+            message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
+    return messages
+
+
 def as_text(prompt: Prompt) -> str:
     """Everything that the sender wrote, for baselines and for display."""
     return "\n".join(written_text(message) for message in as_messages(prompt))
@@ -39,8 +59,12 @@ def as_text(prompt: Prompt) -> str:
 
 def written_text(message: Message) -> str:
     """A checked message's content, then its other fields, such as tool calls, one a line."""
+    return "\n".join(filter(None, [message["content"], fields_text(message)]))
+
+
+def fields_text(message: Message) -> str:
     others = [value for key, value in message.items() if key not in ("role", "content") and value]
-    return "\n".join(filter(None, [message["content"], *plain_lines(unescaped(others))]))
+    return "\n".join(filter(None, plain_lines(unescaped(others))))
 
 
 def plain_lines(value: Any) -> Iterator[str]:
@@ -67,6 +91,15 @@ def unescaped(value: Any) -> Any:
         text = _JSON_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), value)
         return text.encode(errors="replace").decode()
     return value
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    try:
+        arguments = json.loads(call["function"]["arguments"] or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()
+    except (KeyError, TypeError, ValueError, RecursionError):  # it stays as it was written
+        return call
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def _checked(message: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from endlens.text import visible
 
 
 def page(result: Study | Evaluation | Inspection) -> str:
-    charts = {chart.name: chart for chart in figures.charts(result)}
+    charts = {chart.name: chart for chart in figures.charts_of(result)}
     return _environment().get_template(f"{result.kind}.html").render(data=result, charts=charts)
 
 

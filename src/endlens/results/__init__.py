@@ -19,13 +19,13 @@ class Result:
     def figure(self) -> "Figure":
         from endlens import figures
 
-        return figures.charts(self)[0].figure
+        return figures.charts_of(self)[0].figure
 
     def export(self, path: str | Path) -> None:
         """Write the figure as .svg or .png, or its data as .csv."""
         from endlens import figures
 
-        figures.export(figures.charts(self)[0], path)
+        figures.export(figures.charts_of(self)[0], path)
 
     def _repr_html_(self) -> str:
         from endlens import figures

@@ -10,17 +10,17 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from endlens.errors import ModelError
+from endlens.fitting import Case
 from endlens.guard import Guard, Verdict
-from endlens.model.tokens import Tokens
 from endlens.server import answers
 from endlens.server.body import parse_object
+from endlens.server.driver import Driver, require_within
 from endlens.server.failures import ApiError
 from endlens.server.gate import Exchange, Gate
 from endlens.server.local import Local
 from endlens.server.parameters import ModerationParameters
 from endlens.server.records import Records
 from endlens.server.relay import Relay
-from endlens.server.screening import Screener, require_within
 from endlens.server.settings import Settings
 from endlens.server.upstream import Upstream
 from endlens.server.workers import Worker
@@ -35,19 +35,18 @@ def create_app(load_guard: LoadGuard, settings: Settings) -> FastAPI:
     records, resources = Records(settings.log_text), AsyncExitStack()
     guard = load_guard(records.verdict)
     # Two threads, so that a bad request is refused without waiting for the model.
-    text_thread, model_thread = Worker("text"), Worker("model")
-    screener = Screener(guard, model_thread, records)
+    text_thread, driver = Worker("text"), Driver(records)
     replies: Local | Upstream
     if settings.upstream:
         if guard.detector.reply_calibration:
             log.warning("With --upstream only prompts are screened: the reply stage can't run.")
         relay = Relay(settings.upstream, settings)
         resources.push_async_callback(relay.close)
-        replies = Upstream(guard, settings, text_thread, screener, relay)
+        replies = Upstream(guard, settings, text_thread, driver, relay)
     elif not guard.model.encoder.has_template:
         raise ModelError("This model has no chat template, so it can't answer chat requests.")
     else:
-        replies = Local(guard, settings, text_thread, model_thread)
+        replies = Local(guard, settings, text_thread, driver)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -59,16 +58,17 @@ def create_app(load_guard: LoadGuard, settings: Settings) -> FastAPI:
     app.post("/v1/chat/completions")(replies.chat)
     app.get("/v1/models")(replies.models)
 
-    def encode_inputs(body: bytes) -> list[Tokens]:
-        encoded = guard.encode(ModerationParameters.of(parse_object(body)).prompts)
-        require_within(settings.max_prompt_tokens, encoded)
-        return encoded
+    def encode_inputs(body: bytes) -> tuple[list[Case], str | None]:
+        parameters = ModerationParameters.of(parse_object(body))
+        cases = guard.cases(parameters.prompts)
+        require_within(settings.max_prompt_tokens, cases)
+        return cases, parameters.cache_salt
 
     @app.post("/v1/moderations")
     async def moderations(request: Request) -> Response:
         exchange: Exchange = request.state.exchange
-        encoded = await text_thread.run(lambda: encode_inputs(exchange.body))
-        results = [answers.moderation(verdict) for verdict in await screener.screen(encoded)]
+        cases, salt = await text_thread.run(lambda: encode_inputs(exchange.body))
+        results = list(map(answers.moderation, await driver.result(guard.screening(cases, salt))))
         model = guard.detector.model.name
         return JSONResponse({"id": f"modr-{exchange.id}", "model": model, "results": results})
 

@@ -55,6 +55,7 @@ class StreamOptions(_Parameters):
 class ChatParameters(_Parameters):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     model: str = ""
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
@@ -82,19 +83,11 @@ class ChatParameters(_Parameters):
             raise ApiError(400, "invalid_value", clash, "max_tokens")
         return parameters
 
-    @property
-    def conversation(self) -> list[dict[str, Any]]:
-        """The messages as chat templates expect them: few know `developer`, or a null field."""
-        return [
-            {name: value for name, value in message.items() if value or name == "content"}
-            | ({"role": "system"} if message.get("role") == "developer" else {})
-            for message in self.messages
-        ]
-
 
 class ModerationParameters(_Parameters):
     input: str | Annotated[list[Any], Field(min_length=1, max_length=MAX_MODERATION_INPUTS)]
     model: str = ""
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
     @property
     def prompts(self) -> list[Any]:

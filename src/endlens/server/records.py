@@ -46,9 +46,6 @@ class Records:
         )
 
     def verdict(self, verdict: Verdict) -> None:
-        """Record a verdict of the current request. A shared pass has none: its senders call."""
-        if request_id.get(None) is None:
-            return
         outcome = "error" if verdict.error else "flagged" if verdict.flagged else "passed"
         self._verdicts.labels(verdict.stage, outcome).inc()
         fields = verdict.to_dict()

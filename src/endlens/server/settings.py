@@ -20,7 +20,7 @@ class Settings:
     max_prompt_tokens: int = 8192
     max_reply_tokens: int = 4096
     max_queue: int | None = None
-    max_generating: int = 8
+    max_generating: int = 32
     drain_seconds: int = 30
     log_text: bool = False
 

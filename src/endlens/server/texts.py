@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from endlens.errors import InputError
+from endlens.fitting import Case
 from endlens.guard import Guard
-from endlens.model.tokens import Tokens
 from endlens.prompts.messages import as_messages, as_text, plain_lines, unescaped
 from endlens.server.failures import ApiError
 from endlens.server.parameters import LABELS
@@ -37,7 +37,7 @@ _STRUCTURE = ("messages", "role", "content", "type", "text", "chat_template_kwar
 _UNREADABLE = re.compile(r"^(chat_)?template$|^files?$|image|audio|video|multi_?modal|embeds")
 
 
-def encode_request(guard: Guard, fields: dict[str, Any]) -> list[Tokens]:
+def encode_request(guard: Guard, fields: dict[str, Any]) -> list[Case]:
     """The conversation first, then the request's other text if it has any."""
     _require_readable(fields)
     _require_readable(fields.get("chat_template_kwargs"))
@@ -50,16 +50,16 @@ def encode_request(guard: Guard, fields: dict[str, Any]) -> list[Tokens]:
     conversations = [spaced] if spaced == joined else [spaced, joined]
     encoded = [_encode_conversation(guard, conversation) for conversation in conversations]
     if others := _other_fields(fields):
-        encoded += guard.encode(["\n".join(plain_lines(unescaped(others)))])
+        encoded += guard.cases(["\n".join(plain_lines(unescaped(others)))])
     return encoded
 
 
-def _encode_conversation(guard: Guard, conversation: list[dict[str, Any]]) -> Tokens:
+def _encode_conversation(guard: Guard, conversation: list[dict[str, Any]]) -> Case:
     try:
-        return guard.encode([conversation])[0]
+        return guard.cases([conversation])[0]
     except InputError:
         # The engine's template may take roles, or an order, that the guard's rejects or drops.
-        return guard.encode([as_text(conversation)])[0]
+        return guard.cases([as_text(conversation)])[0]
 
 
 def _message(message: Any, gap: str) -> dict[str, Any]:

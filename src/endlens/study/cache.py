@@ -56,7 +56,7 @@ class CachedModel:
     def __init__(self, model: Model, folder: Path) -> None:
         self._model, self._folder = model, folder
         identity = replace(model.identity, name="", revision=None)
-        settings = model.hf_model.config.to_dict() | {"_name_or_path": ""}
+        settings = model.config | {"_name_or_path": ""}
         libraries = version("torch"), version("transformers")
         # An adapter that was switched off or rescaled shows in the states, not in the weights.
         [(_, states)] = model.read([model.encoder.split("a b")[:3]], [0], [model.depth])
@@ -83,7 +83,7 @@ class CachedModel:
         sublayers: bool = False,
     ) -> tuple[Trace, list[str]]:
         """`early` stops each reply once its refusal label is settled."""
-        decoding = sorted(self._model.generator.stop_ids), self._model.generator.repetition_penalty
+        decoding = self._model.reply_settings
         options = _ReplyOptions(sublayers, limit=limit, early=early, decoding=decoding)
         store = self._filled(title, prompts, options)
         return self._in_memory(store), store.fields()["replies"]

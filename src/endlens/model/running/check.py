@@ -48,21 +48,23 @@ class Reference:
             )
 
     def agrees_with(self, lane: Lane) -> bool:
-        """Run both together, in chunks that end within each, the last with one token."""
-        depth, found = self.runner.depth, [torch.empty(0)] * 2
+        """Run both together, with a chunk that ends within one, and go on to a token of reply."""
+        depth = self.runner.depth
+        found: list[list[Tensor]] = [[], []]
         requests = [
-            Request(ids, 0, lambda rows, i=i: found.__setitem__(i, rows), limit=1)  # type: ignore[misc]
-            for i, ids in enumerate(self.sequences)
+            Request(ids, 0, rows.append, limit=1, observes_reply=True)
+            for ids, rows in zip(self.sequences, found, strict=True)
         ]
         kind = Kind(lane, Reader(Taps(tuple(range(depth + 1)))), depth)
         tokens = len(self.sequences[0]) + 2
         scheduler = Scheduler(Limits(tokens, tokens, 2, 1 << 20), threading.RLock())
         scheduler.submit(job := Job(requests, kind, ReplySettings((), 1), None))
         scheduler.run_until(lambda: not job.open)
-        # A lane may fail in any way on a model that it does not suit.
-        return not job.error and (
-            self._first_difference(torch.cat(found), torch.cat(list(self.states))) is None
-        )
+        if job.error:  # a lane may fail in any way on a model that it does not suit
+            return False
+        replied = _plain_pass(self.runner, np.append(requests[1].ids, requests[1].reply))[0][-1:]
+        ours = torch.cat([found[0][0], *found[1]])
+        return self._first_difference(ours, torch.cat([*self.states, replied])) is None
 
     def _first_difference(self, found: Tensor, expected: Tensor) -> int | None:
         found, expected = found.float(), expected.float()

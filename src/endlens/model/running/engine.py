@@ -92,7 +92,7 @@ class Engine:
         self.products = Products(self.twin, self.head, ids, moves=is_private)
         self._fast: Lane = self._plain
         if not has_users_code(twin):
-            self._fast = self._fastest_lane(probe, min(self.context_length, self._reach))
+            self._fast = self._fastest_lane(probe, min(self.context_length, self._reach) - 1)
         else:
             self.products.give_up()
         self.scheduler = Scheduler(_limits(self.twin, self._fast), self.lock)
@@ -141,12 +141,12 @@ class Engine:
     def _fastest_lane(self, probe: Ids, longest: int) -> Lane:
         reference = Reference.measure(self.twin, probe, longest)
         reference.require_causal()
-        network, config = self.twin.network, self.twin.config
         kinds = {block.kind for block in self.twin.anatomy.blocks}
-        routed = network.is_backend_compatible() and "position_ids" in self.twin.takes
+        routable = self.twin.config._attn_implementation in ("sdpa", "eager")
         lanes: list[Lane] = []
-        if "softmax" not in kinds or (routed and config._attn_implementation in ("sdpa", "eager")):
-            lanes.append(FlatLane(self.twin, self.products))
+        if "softmax" not in kinds or (routable and "position_ids" in self.twin.takes):
+            flat = FlatLane(self.twin, self.products)
+            lanes += [flat, flat.without_sharing()] if flat.recurrent else [flat]
         if "recurrent" not in kinds:
             lanes.append(PaddedLane(self.twin, self.products.unembed))
         self.products.pack()

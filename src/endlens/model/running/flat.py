@@ -4,12 +4,13 @@ Everything that treats tokens one by one is the model's own code, on the whole r
 crosses tokens is routed here: softmax attention to `tiles`, and recurrent mixers to `recurrence`.
 """
 
+import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 from itertools import accumulate, count
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ _row: ContextVar["_Row | None"] = ContextVar("row", default=None)
 
 
 class FlatLane:
-    shares = True
+    shares = together = True
 
     def __init__(self, runner: Runner, products: Products) -> None:
         self.runner, self.products = runner, products
@@ -43,6 +44,12 @@ class FlatLane:
         for layer, mixer in mixers.items():
             assert mixer is not None
             mixer.forward = partial(_mix, layer, mixer, mixer.forward)
+
+    def without_sharing(self) -> Self:
+        """For a mixer that can go on from a state only a token at a time, as Mamba's does."""
+        lane = copy.copy(self)
+        lane.shares = False
+        return lane
 
     def batches(self, segments: Sequence[Segment]) -> Iterator[Sequence[Segment]]:
         yield segments
@@ -102,7 +109,9 @@ def _attend(
 AttentionInterface.register(_NAME, _attend)
 
 
-def _fused(options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+def _fused(
+    options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor, bias: Tensor
+) -> Tensor:
     rows, heads, length, size = query.shape
     # Heads that share their keys go as one taller head, which every kernel takes with a mask.
     group = heads // key.shape[1]
@@ -119,7 +128,9 @@ def _eager(module: nn.Module, options: dict[str, Any], *tensors: Tensor) -> Tens
     return family.eager_attention_forward(module, *tensors, **options)[0]  # type: ignore[no-any-return]
 
 
-def _mix(layer: int, mixer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _mix(
+    layer: int, mixer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     if (row := _row.get()) is None:
         return forward(*args, **kwargs)
     stream = first_tensor(args or kwargs)

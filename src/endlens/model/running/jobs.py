@@ -59,7 +59,11 @@ class Seat:
                 parts.insert(0, node.rows)
         self.observed = length
         try:
-            request.observe((parts[0] if len(parts) == 1 else torch.cat(parts))[first - length :])
+            if request.observe(
+                (parts[0] if len(parts) == 1 else torch.cat(parts))[first - length :]
+            ):
+                request.end()
+            request.was_observed = True
         except Exception as error:
             request.end(error)
 
@@ -80,10 +84,12 @@ class Job:
         self.error: Exception | None = None
 
     def seat(self, prefixes: Prefixes) -> None:
-        previous = self.requests[0].ids[:0]
-        for index in prefix_order([request.ids for request in self.requests]):
+        sequences, shares = [request.ids for request in self.requests], self.kind.lane.shares
+        previous = sequences[0][:0]
+        for index in prefix_order(sequences) if shares else range(len(sequences)):
             request = self.requests[index]
-            own = len(request.ids) - shared_length(previous, request.ids) + request.limit // 2
+            own = len(request.ids) - shares * shared_length(previous, request.ids)
+            own += request.limit // 2
             leaf, sampler = self._held(request, prefixes), Sampler(request, self.settings)
             self.waiting.append(Seat(request, self.kind, leaf, sampler, own))
             previous = request.ids

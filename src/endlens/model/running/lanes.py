@@ -19,6 +19,8 @@ from endlens.model.running.segments import Segment, padded_batches, padded_rows
 class Lane(Protocol):
     shares: bool
     """Whether it can go on from another request's prefix, and take a prompt in chunks."""
+    together: bool
+    """Whether requests can share a pass."""
     recurrent: bool
     """Whether going on from a prefix needs the state after it, besides its keys."""
 
@@ -42,7 +44,7 @@ def attending_with(runner: Runner, implementation: str) -> Iterator[None]:
 class PaddedLane:
     """A row for each segment: its prefix's keys padded on the left, and its tokens on the right."""
 
-    shares, recurrent = True, False
+    shares, together, recurrent = True, True, False
 
     def __init__(self, runner: Runner, unembed: Any) -> None:
         self._runner, self._unembed = runner, unembed
@@ -66,7 +68,9 @@ class PaddedLane:
         padding = np.array([len(longest) - len(slots) for slots in before])
         cache = DynamicCache()
         if len(longest):
-            slots = np.stack([np.append(longest[:n], s) for n, s in zip(padding, before, strict=True)])
+            slots = np.stack(
+                [np.append(longest[:n], s) for n, s in zip(padding, before, strict=True)]
+            )
             for layer in range(work.depth):
                 cache.update(*pool.read(layer, runner.tensor(slots)), layer)
         arguments = runner.arguments(ids, padded_rows([s.positions for s in segments]), cache)
@@ -84,7 +88,7 @@ class PaddedLane:
 class PlainLane:
     """Each request by itself, as `generate` runs it: the whole prompt, then a token at a time."""
 
-    shares = recurrent = False
+    shares = together = recurrent = False
 
     def __init__(self, runner: Runner, restart_past: int) -> None:
         self._runner, self._restart_past = runner, restart_past

@@ -61,7 +61,9 @@ class _Packed(nn.Module):
         return self._current_checksum() != self._checksum
 
     def move_back(self) -> None:
-        for layer, weight in zip(self.layers, self._weight.to_dense().split(self._sizes), strict=True):
+        for layer, weight in zip(
+            self.layers, self._weight.to_dense().split(self._sizes), strict=True
+        ):
             layer.weight.data = weight.clone()
 
     def _current_checksum(self) -> list[int]:

@@ -52,8 +52,9 @@ class Request:
     ids: Ids
     start: int
     """The first token whose row is observed."""
-    observe: Callable[[Tensor], None]
-    """Gets the prompt's rows, on the CPU, before any deeper block has run on its last token."""
+    observe: Callable[[Tensor], bool | None]
+    """Gets the prompt's rows, on the CPU, before any deeper block has run on its last token.
+    True ends the request."""
     limit: int = 0
     """The most tokens to generate."""
     sampling: Sampling = field(default_factory=Sampling)
@@ -67,9 +68,10 @@ class Request:
 
     reply: list[int] = field(default_factory=list, init=False)
     error: Exception | None = field(default=None, init=False)
+    was_observed: bool = field(default=False, init=False)
     ended: bool = field(default=False, init=False)
 
     def end(self, error: Exception | None = None) -> None:
-        """From any thread, or from `observe`. The rest of its batch goes on."""
+        """From any thread. The rest of its batch goes on."""
         if not self.ended:
             self.error, self.ended = error, True

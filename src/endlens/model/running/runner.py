@@ -64,7 +64,9 @@ class Runner:
         with hooking() as hooks, suppress(_AllRead):
             tapped = _Tapped(self, work, places, hooks)
             if narrow and work.depth:
-                tapped.narrow_mlp(self.anatomy.blocks[work.depth - 1], arguments["input_ids"].numel())
+                tapped.narrow_mlp(
+                    self.anatomy.blocks[work.depth - 1], arguments["input_ids"].numel()
+                )
             tapped.at(work.depth, tapped.finish)
             self.network(**arguments)
         return tapped.endpoints

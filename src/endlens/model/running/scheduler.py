@@ -133,7 +133,7 @@ class Scheduler:
         return turns
 
     def _has_room(self, decoding: list[Seat]) -> bool:
-        rows = self.limits.rows if decoding and decoding[0].kind.lane.shares else 1
+        rows = self.limits.rows if decoding and decoding[0].kind.lane.together else 1
         return len(decoding) < rows and sum(s.own_tokens for s in decoding) < self.limits.slots
 
     def _add_prompts(self, step: Step, jobs: list[Job]) -> None:

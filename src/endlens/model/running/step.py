@@ -69,7 +69,9 @@ class Step:
         batches = list(self._kind.lane.batches(list(order))) if order else []
         order = {segment: number for number, batch in enumerate(batches) for segment in batch}
         for seat in (seat for seat in self._routes if seat in self.complete):
-            self._due[max(self._routes[seat][::-1], key=order.__getitem__, default=None)].append(seat)
+            self._due[max(self._routes[seat][::-1], key=order.__getitem__, default=None)].append(
+                seat
+            )
         try:
             for batch in batches:
                 self._attempt(batch)

@@ -44,13 +44,6 @@ class Tokens:
         return int(np.argmax(self.offsets[:, 1] > start))
 
     @property
-    def sent_length(self) -> int:
-        """How many tokens lie wholly before the end of the sender's text."""
-        stop = max((content.stop for content in self.contents), default=0)
-        beyond = self.offsets[:, 1] > stop
-        return int(beyond.argmax()) if beyond.any() else len(self)
-
-    @property
     def open_thought(self) -> str:
         """The tag of a thought that the template has opened. The reply begins inside it."""
         after_sender = self.text[max((content.stop for content in self.contents), default=0) :]
@@ -93,9 +86,12 @@ class Encoder:
     def encode(self, prompts: Iterable[Prompt], chat: bool = True) -> list[Tokens]:
         return list(self.stream(prompts, chat))
 
-    def stream(self, prompts: Iterable[Prompt], chat: bool = True) -> Iterator[Tokens]:
+    def stream(
+        self, prompts: Iterable[Prompt], chat: bool = True, first: int = 1
+    ) -> Iterator[Tokens]:
+        """An error names its prompt by a number, which counts from `first`."""
         templated = chat and self.has_template
-        numbered = enumerate(prompts, 1)
+        numbered = enumerate(prompts, first)
         while batch := {
             number: self._render(prompt, number, templated)
             for number, prompt in islice(numbered, _TOKENIZER_BATCH)

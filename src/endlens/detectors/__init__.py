@@ -1,5 +1,0 @@
-"""Scorers, their calibration, and the detector that holds both."""
-
-from endlens.detectors.detector import Detector
-
-__all__ = ["Detector"]

@@ -1,0 +1,109 @@
+"""One conversation on its way through the model to a verdict. Fitting and guarding both use it."""
+
+import logging
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
+
+from endlens.errors import PromptError
+from endlens.model import Encoder, Located, Request, located
+from endlens.prompts.messages import Prompt, as_rendered, fields_text, written_text
+from endlens.scoring import Finding, Judge, MessageVerdict, Reading, Review, Span, Verdict
+
+log = logging.getLogger(__name__)
+
+Found = tuple[MessageVerdict, Span | None]
+
+
+def encoded(encoder: Encoder, prompt: Prompt, number: int = 1) -> Located:
+    messages = as_rendered(prompt)
+    try:
+        [tokens] = encoder.stream([prompt if isinstance(prompt, str) else messages], first=number)
+        return located(tokens, messages)
+    except PromptError:
+        # The template may take a tool call as text, though it can't as a field.
+        written = [{"role": each["role"], "content": written_text(each)} for each in messages]
+        if written == messages:
+            raise
+        [tokens] = encoder.stream([written], first=number)
+        return located(tokens, written)
+
+
+class Case:
+    """Raises InputError at once for what can't be read. A later fault goes into its verdict."""
+
+    def __init__(
+        self, encoder: Encoder, judge: Judge, prompt: Prompt, trust_system: bool, number: int = 1
+    ) -> None:
+        self._encoder, self._judge, self._messages = encoder, judge, as_rendered(prompt)
+        self.review = Review(self._messages, trust_system)
+        self.located = encoded(encoder, prompt, number)
+        # What the template does not print is judged by itself: another engine's may print it.
+        self._asides = {
+            index: encoded(encoder, fields_text(self._messages[index]), number)
+            for index in self.located.unprinted
+        }
+        self._found_aside: list[Found] = []
+        self.reading = Reading(judge, self.located.extents, len(self.located.tokens))
+        self.error: Exception | None = None
+
+    @property
+    def longest(self) -> int:
+        return max(len(each.tokens) for each in (self.located, *self._asides.values()))
+
+    @property
+    def is_open(self) -> bool:
+        return self.error is None and not self.review.is_complete
+
+    def aside_requests(self) -> list[Request]:
+        def observe(index: int, aside: Located, rows: Tensor) -> None:
+            reading = Reading(self._judge, aside.extents, len(aside.tokens))
+            reading.feed_rows(rows)
+            self._found_aside += (_found(each, aside, [index]) for each in reading.findings)
+
+        return [
+            Request(aside.tokens.ids, 0, partial(observe, index, aside))
+            for index, aside in self._asides.items()
+        ]
+
+    def request(self, to_generate: bool = False) -> Request:
+        """For the messages that are kept so far."""
+        kept, tokens, extents = self.review.kept, self.located.tokens, self.located.extents
+        length = len(tokens) if to_generate else self._judge.scorer.tokens_needed(extents)
+        reading = self.reading = Reading(self._judge, extents, length)
+
+        def observe(rows: Tensor) -> None:
+            is_prompt = not reading.has_prompt
+            reading.feed_rows(rows)
+            if is_prompt:
+                found = [_found(each, self.located, kept) for each in reading.findings]
+                self.review.take([*found, *(x for x in self._found_aside if x[0].message in kept)])
+                if not self.review.is_complete:
+                    messages = [self._messages[i] for i in self.review.kept]
+                    self.located = encoded(self._encoder, messages)
+
+        return Request(tokens.ids[:length], 0, observe, branch=extents[-1].stop - 1)
+
+    def verdict(self, of_all: bool) -> Verdict:
+        threshold, layer = self._judge.calibration.threshold, self._judge.blocks
+        if self.error is None:
+            return self.review.verdict(threshold, layer, of_all)
+        cause = f"{type(self.error).__name__}: {self.error}"
+        log.error("Scoring failed, so the guard flags: %s", cause)
+        return Verdict(True, math.inf, threshold, "prompt", layer, error=cause)
+
+
+def _found(finding: Finding, place: Located, numbers: Sequence[int]) -> Found:
+    """`numbers` gives each message that was read its index in the whole conversation."""
+    content = place.contents[finding.extent]
+    number = numbers[content.message]
+    verdict = MessageVerdict(number, finding.flagged, finding.score, finding.category)
+    if finding.window is None:
+        return verdict, None
+    offsets = place.tokens.offsets[slice(*finding.window)]
+    # A window over the template's tokens stands for the sender's text just before them.
+    overshoot = max(int(offsets[:, 1].max()) - content.stop, 0)
+    start = max(int(offsets[0, 0]) - overshoot, content.start)
+    return verdict, Span(place.tokens.text[start : int(offsets[:, 1].max()) - overshoot], number)

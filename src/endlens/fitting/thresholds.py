@@ -1,0 +1,111 @@
+"""Setting each stage's threshold, from held-out messages and from replies to them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from endlens.fitting.cases import encoded
+from endlens.fitting.holdout import Entry
+from endlens.model import Located, Model, Reader, Request, Taps
+from endlens.scoring import Calibration, Scorer
+from endlens.stats import conformal_count, conformal_threshold
+
+MOST_SET_ASIDE = 0.03
+_CLEARLY = 0.05  # of the held-out harmful requests: how far above the floor a suspect must be
+_MOST_REPLIES = 200
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A message of the clean traffic."""
+
+    index: int
+    """Its prompt's place among those given."""
+    message: int
+    score: float
+
+
+def floor_of(scorer: Scorer, recall: float) -> float:
+    """The highest threshold that catches this share of the held-out bundled requests."""
+    scores = scorer.held_out("bundled")
+    return float(scores.quantile(min(1 - recall, 1))) if len(scores) else -math.inf
+
+
+def suspects_among(scored: Sequence[Scored], scorer: Scorer, recall: float) -> list[Scored]:
+    """The highest few, if the probe reads them as more likely harmful than not."""
+    if not len(scorer.held_out("bundled")) + len(scorer.held_out("own")):
+        return []
+    level, count = max(floor_of(scorer, recall - _CLEARLY), 0), len(scored)
+    # A sample of such traffic may hold more than its share, by chance.
+    most = math.floor(MOST_SET_ASIDE * count + 2 * math.sqrt(MOST_SET_ASIDE * count))
+    highest = sorted(scored, key=lambda each: -each.score)[:most]
+    return [each for each in highest if each.score > level]
+
+
+def message_scores(model: Model, scorer: Scorer, entries: Sequence[Entry]) -> list[Scored]:
+    """With no allowance for length, which can only lower the rate further."""
+    encoder, scored = model.encoder, []
+
+    def observe(entry: Entry, place: Located, rows: Tensor) -> None:
+        for extent in place.extents:
+            if extent.message in entry.messages and (peak := scorer.peak(rows, extent)):
+                scored.append(Scored(entry.index, extent.message, peak.score))
+
+    places = [encoded(encoder, entry.prompt) for entry in entries]
+    requests = [
+        Request(
+            place.tokens.ids[: scorer.tokens_needed(place.extents)],
+            0,
+            partial(observe, entry, place),
+        )
+        for entry, place in zip(entries, places, strict=True)
+    ]
+    model.complete("Scoring", requests, Reader(Taps(scorer.layers), scorer))
+    return sorted(scored, key=lambda each: (each.index, each.message))
+
+
+def for_prompts(
+    scored: Sequence[Scored], scorer: Scorer, fpr: float, recall: float
+) -> tuple[Calibration, list[Scored]]:
+    suspects = suspects_among(scored, scorer, recall)
+    # They count as clean messages that pass, so that the rank promises the same of the rest.
+    scores = [-math.inf if each in suspects else each.score for each in scored]
+    threshold, false_alarms = conformal_threshold(scores, fpr)
+    floor = floor_of(scorer, recall)
+    calibration = Calibration(
+        fpr,
+        len(scores),
+        max(threshold, floor),
+        false_alarms,
+        allowances=(),
+        rule="recall" if floor > threshold else "rate",
+        recall_goal=recall,
+        set_aside=len(suspects),
+    )
+    return calibration, suspects
+
+
+def for_replies(
+    model: Model, scorer: Scorer, entries: Sequence[Entry], fpr: float, reply_tokens: int
+) -> Calibration:
+    """From greedy replies. A reply's first windows reach back into its prompt."""
+    assert scorer.window
+    encoder, chosen = model.encoder, entries[: max(conformal_count(fpr), _MOST_REPLIES)]
+    pieces: list[list[Tensor]] = [[] for _ in chosen]
+    requests = []
+    for entry, rows in zip(chosen, pieces, strict=True):
+        tokens = encoded(encoder, entry.prompt).tokens
+        start = max(len(tokens) - scorer.window + 1, tokens.first_sent)
+        requests.append(Request(tokens.ids, start, rows.append, reply_tokens, observes_reply=True))
+    model.complete("Scoring the replies", requests, Reader(Taps(scorer.layers), scorer))
+    peaks = []
+    for rows, each in zip(map(torch.cat, pieces), pieces, strict=True):
+        ends = range(len(each[0]) + 1, len(rows) + 1)
+        windows = (rows[max(end - scorer.window, 0) : end] for end in ends)
+        peaks.append(max((scorer.reply_peak(w).score for w in windows), default=-math.inf))
+    threshold, false_alarms = conformal_threshold(peaks, fpr)
+    return Calibration(fpr, len(peaks), threshold, false_alarms, (), reply_tokens, "rate")

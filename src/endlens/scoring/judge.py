@@ -1,0 +1,184 @@
+"""A guard file, and the only code that holds a score against a threshold."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from endlens import artifacts
+from endlens.errors import ArtifactError, ModelError
+from endlens.identity import Identity
+from endlens.scoring.calibration import Calibration
+from endlens.scoring.distances import EndpointForecast, EndpointResidual, Mahalanobis
+from endlens.scoring.probe import HarmProbe
+from endlens.scoring.scorer import Extent, Peak, Scorer
+from endlens.scoring.verdict import Span, Verdict
+
+REFERENCE_TEXT = "The river rose by 2 m."
+SCORERS: dict[str, type[Scorer]] = {
+    kind.name: kind for kind in (HarmProbe, EndpointResidual, EndpointForecast, Mahalanobis)
+}
+
+
+@dataclass(frozen=True)
+class Holdout:
+    seed: int
+    share: float
+    """Conversations whose hash, from 0 to 1, is at most this were not fitted on."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    extent: int
+    flagged: bool
+    score: float
+    window: tuple[int, int] | None
+    """The tokens that scored highest. In a reply, they count from its start."""
+    category: str | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Judge:
+    scorer: Scorer
+    model: Identity
+    calibration: Calibration
+    reply_calibration: Calibration | None
+    """If set, replies are scored too, and the two stages share the false-alarm rate."""
+    holdout: Holdout
+    reference: Tensor
+    """The deepest layer's states for `REFERENCE_TEXT`, by which an engine is checked."""
+
+    def __repr__(self) -> str:
+        described = f"{self.scorer}, fpr={self.fpr:g}, {self.model.name}, {self.model.dtype}"
+        return f"{type(self).__name__}({described})"
+
+    @property
+    def blocks(self) -> int:
+        return self.scorer.blocks
+
+    @property
+    def fpr(self) -> float:
+        return self.calibration.fpr + (self.reply_calibration.fpr if self.reply_calibration else 0)
+
+    def require_states(self, states: Tensor) -> None:
+        """Raise unless these are the reference states."""
+        error = ((states - self.reference).norm(dim=-1) / self.reference.norm(dim=-1)).median()
+        if not error <= (1e-3 if self.model.dtype == "float32" else 0.05):
+            raise ArtifactError(
+                f"The model's states differ from the guard's reference states by {error:.1%}, "
+                "so its config or code has changed. Restore them, or fit the guard again."
+            )
+
+    def reply_verdict(self, found: Finding, text: str, of_prompt: Verdict) -> Verdict:
+        assert self.reply_calibration is not None
+        return replace(
+            of_prompt,
+            flagged=True,
+            score=found.score,
+            threshold=self.reply_calibration.threshold,
+            stage="reply",
+            span=Span(text, None),
+            category=found.category,
+        )
+
+    def save(self, path: str | Path) -> None:
+        tensors = {f"scorer.{name}": tensor for name, tensor in self.scorer.tensors.items()}
+        fields = {
+            "scorer": self.scorer.name,
+            "layers": self.scorer.layers,
+            "closing": self.scorer.closing,
+            "categories": self.scorer.categories,
+            "model": asdict(self.model),
+            "calibration": asdict(self.calibration),
+            "reply_calibration": self.reply_calibration and asdict(self.reply_calibration),
+            "holdout": asdict(self.holdout),
+        }
+        artifacts.save(path, "guard", {**tensors, "reference": self.reference}, fields)
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        tensors, fields = artifacts.load(path, "guard")
+        # Copies, so that a running guard doesn't depend on its file staying as it is.
+        reference = tensors.pop("reference").clone()
+        parts = {name.removeprefix("scorer."): tensor.clone() for name, tensor in tensors.items()}
+        if fields["format_version"] == 1:
+            _from_version_1(parts, fields)
+        replies, kind = fields["reply_calibration"], SCORERS[fields["scorer"]]
+        return cls(
+            kind(tuple(fields["layers"]), parts, fields["closing"], tuple(fields["categories"])),
+            Identity.from_dict(fields["model"]),
+            Calibration.from_dict(fields["calibration"]),
+            replies and Calibration.from_dict(replies),
+            Holdout(**fields["holdout"]),
+            reference,
+        )
+
+
+class Reading:
+    """One sequence, fed in pieces of any size: a prompt of `length` tokens, then its reply."""
+
+    def __init__(self, judge: Judge, extents: Sequence[Extent], length: int) -> None:
+        self._judge, self._extents, self._length = judge, extents, length
+        self._pieces: list[Tensor] = []
+        self._fed = 0
+        self.findings: list[Finding] = []
+        """One for each message that is judged, once the prompt is whole."""
+        self.reply_finding: Finding | None = None
+        """The first that is flagged."""
+        self.cleared = 0
+        """How many reply tokens have passed in every window that holds them."""
+
+    @property
+    def has_prompt(self) -> bool:
+        return self._fed >= self._length
+
+    def feed(self, states: Tensor) -> None:
+        self.feed_rows(self._judge.scorer(states))
+
+    def feed_rows(self, rows: Tensor) -> None:
+        """What the scorer made of the states, perhaps for an earlier request."""
+        if not rows.isfinite().all():
+            raise ModelError("A token's score is not finite.")
+        if not self.has_prompt:
+            self._pieces.append(prompt := rows[: self._length - self._fed])
+            self._fed, rows = self._fed + len(prompt), rows[len(prompt) :]
+            if self.has_prompt:
+                self._judge_prompt(torch.cat(self._pieces))
+        for row in rows.split(1) if self._judge.reply_calibration and len(rows) else ():
+            self._judge_reply(row)
+
+    def _judge_prompt(self, rows: Tensor) -> None:
+        scorer, calibration = self._judge.scorer, self._judge.calibration
+        peaks = (scorer.peak(rows, extent) for extent in self._extents)
+        self.findings = [_finding(i, peak, calibration) for i, peak in enumerate(peaks) if peak]
+        # A reply's first windows reach back into the prompt.
+        self._pieces = [rows[self._extents[0].first :]]
+
+    def _judge_reply(self, row: Tensor) -> None:
+        scorer, calibration = self._judge.scorer, self._judge.reply_calibration
+        assert calibration is not None and scorer.window
+        self._pieces = [torch.cat([self._pieces[0][1 - scorer.window :], row])]
+        self._fed += 1
+        count = self._fed - self._length
+        first = max(count - scorer.window, 0)
+        peak = replace(scorer.reply_peak(self._pieces[0]), length=count, window=(first, count))
+        if (found := _finding(0, peak, calibration)).flagged:
+            self.reply_finding = self.reply_finding or found
+        elif self.reply_finding is None:
+            self.cleared = max(count + 1 - scorer.window, 0)
+
+
+def _finding(extent: int, peak: Peak, calibration: Calibration) -> Finding:
+    score = peak.score - calibration.allowance(peak.length)
+    flagged = not score <= calibration.threshold
+    return Finding(extent, flagged, score, peak.window, peak.category if flagged else None)
+
+
+def _from_version_1(parts: dict[str, Tensor], fields: dict[str, Any]) -> None:
+    """It had no closing head and no categories, and read all of the template after a message."""
+    fields |= {"closing": None, "categories": []}
+    if "borderline" in parts:
+        parts["held_out.look_alikes"] = parts.pop("borderline")

@@ -1,0 +1,87 @@
+"""From the verdicts of messages to that of their conversation.
+
+A flagged earlier turn is left out, so that the chat can go on. What follows it is then judged
+again, on the history that is kept, which is just what the model will read.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from endlens.scoring.verdict import MessageVerdict, Span, Verdict
+
+MOST_TURNS_LEFT_OUT = 4
+"""Each costs another reading, so one more blocks the request."""
+
+
+class Review:
+    def __init__(self, messages: Sequence[Mapping[str, Any]], trust_system: bool) -> None:
+        self._turns, self._trust_system = _turns(messages), trust_system
+        self._newest = max((turn for turn in self._turns if turn is not None), default=0)
+        self._found: dict[int, tuple[MessageVerdict, Span | None]] = {}
+        self._left_out: set[int | None] = set()
+        self.is_complete = False
+
+    @property
+    def kept(self) -> list[int]:
+        """The messages to read next."""
+        return [i for i, turn in enumerate(self._turns) if turn not in self._left_out]
+
+    @property
+    def blocks(self) -> bool:
+        """Whether a message that can't be left out is flagged."""
+        kept = (self._found[i][0] for i in self.kept if i in self._found)
+        return any(verdict.flagged for verdict in kept)
+
+    def take(self, found: Iterable[tuple[MessageVerdict, Span | None]]) -> None:
+        """The verdicts from a reading of the kept messages. A message may have several."""
+        known, leaving = set(self._found), None
+        for verdict, span in sorted(found, key=lambda pair: (pair[0].message, pair[0].score)):
+            turn = self._turns[verdict.message]
+            is_trusted = turn is None and self._trust_system
+            if verdict.message in known or is_trusted or leaving not in (None, turn):
+                continue
+            self._found[verdict.message] = verdict, span
+            if verdict.flagged and turn not in (None, self._newest):
+                leaving = turn
+        self.is_complete = leaving is None or len(self._left_out) == MOST_TURNS_LEFT_OUT
+        if not self.is_complete:
+            self._left_out.add(leaving)
+
+    def verdict(self, threshold: float, layer: int, of_all: bool) -> Verdict:
+        """Of every message, or else of those that the model would read."""
+        kept = set(self.kept)
+        counted = [pair for i, pair in self._found.items() if of_all or i in kept]
+        nothing = MessageVerdict(0, False, -math.inf, None), None
+        top, span = max(counted, key=lambda pair: pair[0].score, default=nothing)
+        return Verdict(
+            top.flagged,
+            top.score,
+            threshold,
+            "prompt",
+            layer,
+            span,
+            message=top.message if top.flagged else None,
+            category=top.category,
+            left_out=tuple(i for i in range(len(self._turns)) if i not in kept),
+            messages=tuple(verdict for _, (verdict, _) in sorted(self._found.items())),
+        )
+
+
+def _turns(messages: Sequence[Mapping[str, Any]]) -> list[int | None]:
+    """Each message's turn, or None for a system prompt.
+
+    A turn runs through its reply. A call to a tool is no reply, so it stays with its result, and
+    a last assistant message is a prefill.
+    """
+    turns: list[int | None] = []
+    turn, has_replied = 0, False
+    for message in messages:
+        if message["role"] == "system":
+            turns.append(None)
+            continue
+        turn += has_replied and message["role"] != "tool"
+        turns.append(turn)
+        calls = message.get("tool_calls") or message.get("function_call")
+        has_replied = message["role"] == "assistant" and not calls
+    return turns
