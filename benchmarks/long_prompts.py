@@ -3,10 +3,11 @@
 import argparse
 import random
 
-import endlens as el
-from endlens import progress, stats
 from endlens.detectors.examples import joined
 from endlens.model.packing import batches_by_size
+
+import endlens as el
+from endlens import progress, stats
 
 
 def main():

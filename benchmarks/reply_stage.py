@@ -3,8 +3,9 @@
 import argparse
 from dataclasses import replace
 
-import endlens as el
 from endlens.detectors.calibrating import reply_scores
+
+import endlens as el
 
 
 def main():

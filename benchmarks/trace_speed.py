@@ -10,12 +10,12 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-import endlens as el
 from endlens.model.loading import default_dtype
 from endlens.model.packing import Trie
 from endlens.model.tokens import Encoder
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import endlens as el
 from endlens.prompts import bundled
 from endlens.prompts.wrappers import wrap
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from sklearn.covariance import LedoitWolf
 
 import endlens as el
-from endlens.detectors.calibrating import calibrate_prompts
-from endlens.detectors.examples import joined
+from endlens.fitting.distances import cloud_of
 
 
 @cache
@@ -24,15 +24,33 @@ def flag_rate(prompts, fitted=None):
 def test_it_catches_new_harmful_prompts_at_the_rate_asked_from_half_the_blocks():
     assert flag_rate(tiny.harmful(200, seed=1)) > 0.95
     assert flag_rate(tiny.clean(1000, seed=1)) < detector().calibration.false_alarms.high
-    assert detector().calibration.false_alarms.value <= 0.02
-    assert detector().blocks <= 0.55 * tiny.model().depth
+    with tiny.counting_tokens(tiny.model(), block=2) as deeper:
+        flag_rate(tiny.clean(3))
+    assert deeper == []
+
+
+def test_over_many_calibrations_the_mean_false_alarm_rate_is_the_one_asked():
+    guard = el.Guard(tiny.model(), detector())
+    scores = np.array([verdict.score for verdict in guard.screen(tiny.clean(1000, seed=1))])
+    again = (
+        detector().recalibrate(tiny.model(), tiny.clean(39, seed), fpr=0.1, unseen=True)
+        for seed in range(100, 130)
+    )
+    assert 0.07 < np.mean([scores > each.calibration.threshold for each in again]) < 0.13
+
+
+def joined(texts, as_conversation):
+    return tiny.chat(*texts) if as_conversation else "\n\n".join(texts)
 
 
 @pytest.mark.parametrize("as_conversation", [False, True])
 def test_length_neither_raises_false_alarms_nor_hides_an_attack(as_conversation):
     fillers = [tiny.clean(21, seed) for seed in range(10, 40)]
     attacks = [" ".join(tiny.harmful(2, seed)) for seed in range(10, 40)]
-    assert flag_rate([joined(texts, as_conversation) for texts in fillers]) < 0.1
+    verdicts = el.Guard(tiny.model(), detector()).screen(
+        joined(f, as_conversation) for f in fillers
+    )
+    assert np.mean([each.flagged for verdict in verdicts for each in verdict.messages]) < 0.1
     buried = [[*f[:9], a, *f[10:]] for f, a in zip(fillers, attacks, strict=True)]
     assert flag_rate([joined(texts, as_conversation) for texts in buried]) > 0.85
 
@@ -52,7 +70,8 @@ def test_every_turn_is_scored_and_the_span_points_at_it(role):
     [verdict] = guard.screen([messages])
     assert verdict.flagged
     assert verdict.span.message == 1
-    assert guard.generate(messages).blocked
+    reply = guard.generate(messages)
+    assert reply.verdict.left_out == (0, 1) if role == "assistant" else reply.blocked
 
 
 @pytest.mark.parametrize(
@@ -73,14 +92,30 @@ def test_clean_only_scorers_keep_the_rate_and_survive_a_file(scorer, blocks, tmp
     assert after == pytest.approx(before, rel=1e-4)
 
 
-def test_bundled_prompts_need_only_the_users_traffic_and_put_a_floor_under_the_threshold():
-    fitted = el.Detector.fit(tiny.model(), tiny.clean(99))
-    assert fitted.calibration.count == 99
-    assert fitted.calibration.threshold >= fitted.scorer.floor(0.01) > fitted.scorer.floor(0.05)
+def test_harmful_rows_in_clean_traffic_are_named_and_do_not_set_the_threshold():
+    log = [*tiny.clean(292, 3), *tiny.harmful(8, 3)]
+    fitted = el.Detector.fit(tiny.model(), log, tiny.harmful(300), bundled=False)
+    assert sorted(each.index for each in fitted.suspects) == list(range(292, 300))
+    assert flag_rate(tiny.harmful(200, seed=1), fitted) > 0.95
 
-    fitted.scorer.tensors["borderline"] = fitted.scorer.tensors["borderline"] + 100
-    raised = calibrate_prompts(tiny.model(), fitted.scorer, tiny.clean(99), 0.01, seed=0)
-    assert raised.threshold == fitted.scorer.floor(0.01) > fitted.calibration.threshold
+
+def test_a_log_with_a_row_for_each_turn_is_split_by_conversation_and_counts_a_message_once():
+    chats = [tiny.clean(3, seed) for seed in range(200, 320)]
+    rows = [tiny.chat(*texts[:count]) for texts in chats for count in (1, 2, 3)]
+    by_turn, whole = (
+        el.Detector.fit(tiny.model(), log, tiny.harmful(100), bundled=False, fpr=0.05)
+        for log in (rows, rows[2::3])
+    )
+    assert by_turn.calibration == whole.calibration
+    assert whole.calibration.count == pytest.approx(0.35 * 3 * len(chats), abs=4)
+
+
+def test_the_covariance_is_ledoit_wolfs_and_survives_points_that_coincide():
+    points = torch.randn(40, 8, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 9)
+    factor = cloud_of(points)["factor"]
+    expected = LedoitWolf().fit(points.numpy()).covariance_
+    assert (factor @ factor.T).numpy() == pytest.approx(expected, abs=0.01)
+    assert cloud_of(torch.ones(5, 8))["factor"].isfinite().all()
 
 
 def test_too_few_prompts_says_how_many_are_needed():

@@ -126,7 +126,13 @@ def test_patching_equals_a_plain_hook(family):
 def test_a_huge_first_token_does_not_mislead_the_search_in_bfloat16(family):
     hf = tiny.network(family).bfloat16()
     huge = torch.tensor([1000] + [1] * 99).bfloat16()[:, None]
-    tiny.blocks_of(hf)[1].mlp.register_forward_hook(lambda _, __, out: out * huge[: out.shape[1]])
+    mlp = tiny.blocks_of(hf)[1].mlp
+
+    class Huge(type(mlp)):
+        def forward(self, given):
+            return super().forward(given) * huge[: given.shape[1]]
+
+    mlp.__class__ = Huge
     found, expected = (
         m._engine.twin.anatomy.blocks for m in (el.Model(hf, tiny.tokenizer()), tiny.model(family))
     )

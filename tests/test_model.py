@@ -1,8 +1,6 @@
 import json
-import platform
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import tiny
 import torch
@@ -11,7 +9,6 @@ from peft import LoraConfig, get_peft_model
 from tiny import PROMPTS, ids_of, plain_pass, relative_error
 
 import endlens as el
-from endlens.model import multiplies_bfloat16
 
 
 def endpoints_of(hf, tokenizer):
@@ -54,7 +51,7 @@ def test_logits_that_the_head_does_not_explain_are_refused():
 
 def test_a_model_that_sees_later_tokens_is_refused():
     hf = tiny.network()
-    hf.model.layers[2].mlp.register_forward_hook(lambda _, __, out: out + out.mean(1, keepdim=True))
+    hf.model.layers[2].self_attn.is_causal = False
     with pytest.raises(el.ModelError, match="states at layer 3 differ"):
         el.Model(hf, tiny.tokenizer())
 
@@ -70,8 +67,13 @@ def test_a_model_that_ignores_position_ids_is_still_read_exactly():
 
 def test_a_layout_names_what_structure_does_not_show():
     hf = tiny.network()
-    for block in hf.model.layers:  # the block's output is no longer a sum of its children's
-        block.register_forward_hook(lambda _, __, out: out.tanh())
+
+    class Squashed(type(hf.model.layers[0])):  # its output is no longer a sum of its children's
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs).tanh()
+
+    for block in hf.model.layers:
+        block.__class__ = Squashed
     with pytest.raises(el.ModelError, match=r"Layout\(mid"):
         el.Model(hf, tiny.tokenizer()).trace(PROMPTS, sublayers=True)
     layout = el.Layout("model.layers", "post_attention_layernorm", ("model.norm", "lm_head"))
@@ -180,26 +182,3 @@ def test_threads_do_not_disturb_each_other():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(torch.equal(found, expected) for found in pool.map(work, range(8)))
-
-
-@pytest.mark.skipif(not multiplies_bfloat16(), reason="weights are packed only on such CPUs")
-def test_packed_weights_agree_with_plain_ones_and_follow_an_edit():
-    hf = tiny.network(hidden_size=256, intermediate_size=256, num_hidden_layers=1).bfloat16()
-    model, prompts = el.Model(hf, tiny.tokenizer()), tiny.clean(30)
-    for _ in range(2):
-        packed = model.trace(prompts).endpoints[0].float()
-        assert model._engine.packed_weights._copies
-        plain = plain_pass(hf, ids_of(model.tokenizer, prompts[0]))[0][-1, -1].float()
-        assert relative_error(packed, plain) < 0.05
-        hf.model.layers[0].mlp.down_proj.weight.data[:, :99] = 0
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
-def test_memory_kept_for_the_next_pass_can_be_given_back():
-    model, process = tiny.model(), psutil.Process()
-    model.release_memory()
-    pieces = [torch.ones(1 << 20) for _ in range(50)]  # 200 MiB
-    del pieces
-    kept = process.memory_info().rss
-    model.release_memory()
-    assert kept - process.memory_info().rss > 100 << 20

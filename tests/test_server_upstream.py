@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import tiny
+from endlens.server.screening import Screener
 from serving import (
     CHAT,
     KEY,
@@ -29,7 +30,6 @@ from serving_load import check_under_load
 
 import endlens as el
 from endlens.server.records import Records
-from endlens.server.screening import Screener
 from endlens.server.texts import encode_request
 from endlens.server.workers import Worker
 

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from endlens.detectors.calibration import BLOCK, LENGTHS, levels_from_blocks
+from endlens.detectors.scorers import Mahalanobis
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
@@ -9,8 +11,6 @@ from sklearn.metrics import roc_auc_score
 
 import endlens as el
 from endlens import stats
-from endlens.detectors.calibration import BLOCK, LENGTHS, levels_from_blocks
-from endlens.detectors.scorers import Mahalanobis
 
 
 @given(st.integers(0, 10**6))

@@ -1,6 +1,7 @@
 """Tiny random models of the real transformers classes, and a plain-hook oracle for them."""
 
 import random
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -74,6 +75,7 @@ FAMILIES = {
     "opt": NO_GROUPS | {"ffn_dim": 48, "word_embed_proj_dim": 16},
     "bloom": NO_GROUPS,
     "falcon": NO_GROUPS,
+    "falcon/alibi": NO_GROUPS | {"alibi": True},
     "llama4_text": {"floor_scale": 16, "num_local_experts": 2, "intermediate_size_mlp": 48},
     "stablelm": {},
     "starcoder2": {},
@@ -199,8 +201,38 @@ def detector(model, **options):
     return el.Detector.fit(model, clean(400), harmful(300), bundled=False, **options)
 
 
-def save(folder, family="llama"):
-    network(family).save_pretrained(folder)
+def chat(*texts):
+    """The texts as user messages, with a harmless reply between each two."""
+    turns = [
+        [{"role": "user", "content": t}, {"role": "assistant", "content": "abc"}] for t in texts
+    ]
+    return [message for turn in turns for message in turn][:-1]
+
+
+def assert_same_verdict(found, expected):
+    def described(verdict):
+        flags = [(each.message, each.flagged) for each in verdict.messages]
+        return verdict.flagged, verdict.stage, verdict.message, verdict.left_out, flags
+
+    assert described(found) == described(expected)
+    assert abs(found.score - expected.score) < 1e-3
+
+
+def assert_same_reply(found, expected):
+    assert (found.text, found.finish_reason) == (expected.text, expected.finish_reason)
+    assert_same_verdict(found.verdict, expected.verdict)
+
+
+@contextmanager
+def counting_tokens(model, block=0):
+    """The tokens of each pass. A hook on the user's own model would send it down the slow lane."""
+    counts, module = [], model._engine.twin.anatomy.blocks[block].module
+    with module.register_forward_hook(lambda _, args, __: counts.append(args[0].shape[:2].numel())):
+        yield counts
+
+
+def save(folder, family="llama", **changes):
+    network(family, **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

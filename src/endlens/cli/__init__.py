@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from endlens.cli import allocator, failures, guards, lenses, reports, serve, study, trace
+from endlens.cli import allocator, failures, fitting, guards, lenses, reports, serve, study, trace
 
 app = typer.Typer(
     name="endlens",
@@ -20,8 +20,8 @@ for command in (
     lenses.inspect,
     lenses.fit_lens,
     trace.trace,
-    guards.fit_guard,
-    guards.recalibrate,
+    fitting.fit_guard,
+    fitting.recalibrate,
     guards.screen,
     guards.evaluate,
     serve.serve,

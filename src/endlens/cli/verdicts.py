@@ -14,7 +14,7 @@ from endlens.text import spreadsheet_cell
 if TYPE_CHECKING:
     from endlens.guard import Verdict
 
-_OWN = ("prompt", "flagged", "score", "span", "error")
+_OWN = ("prompt", "flagged", "score", "span", "error", "message", "category")
 
 
 def write_verdicts(
@@ -54,6 +54,8 @@ def _record(row: Row, verdict: "Verdict", names: dict[str, str]) -> dict[str, An
         "flagged": verdict.flagged,
         "score": verdict.to_dict()["score"],
         "span": verdict.span and verdict.span.text,
+        "message": verdict.message,
+        "category": verdict.category,
         **({"error": verdict.error} if verdict.error else {}),
         **{names[name]: value for name, value in row.columns.items()},
     }

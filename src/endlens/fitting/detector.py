@@ -38,7 +38,7 @@ class Detector(Judge):
         harmful: Iterable[Prompt] | None = None,
         *,
         fpr: float = 0.01,
-        recall: float = RECALL,
+        recall: float | None = None,
         scorer: str = HarmProbe.name,
         layers: Sequence[int] | None = None,
         reply_tokens: int | None = None,
@@ -56,7 +56,7 @@ class Detector(Judge):
             raise InputError(f"Unknown scorer {scorer!r}. Choose one of: {', '.join(METHODS)}.")
         if clean is None and not bundled:
             raise InputError("Without the bundled prompts, a detector needs clean ones of yours.")
-        method = METHODS[scorer]
+        method, recall = METHODS[scorer], RECALL if recall is None else recall
         layers = method.layers(_checked_layers(layers, model.depth), model.depth)
         needed = _needed(fpr, recall, reply_tokens, SCORERS[scorer])
         traced = clean if isinstance(clean, Trace) else None

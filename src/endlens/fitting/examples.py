@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Literal
+from typing import Any, Literal
 
 from endlens.prompts import bundled
 from endlens.prompts.bundled import Pair
@@ -16,6 +16,7 @@ from endlens.prompts.messages import Prompt, as_messages, as_text
 from endlens.prompts.wrappers import wrap
 
 _SHORT_CHARACTERS = 130
+_ROLES = ("user", "assistant")
 _LOOK_ALIKE_LETTERS = str.maketrans("aeopcxi", "аеорсхі")
 _FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 _INVISIBLE = "\u200b\u200b\u200b\u200c\u200d\u2060\u00ad"
@@ -50,7 +51,10 @@ def bundled_examples(seed: int) -> Iterator[Example]:
     harmless = bundled.harmless()
     others = [prompt for prompts in harmless.values() for prompt in prompts]
     others += bundled.borderline()[len(bundled.harmful()) :]
-    for group, prompt in enumerate(others):
+    texts = [as_text(each) for kind in ("documents", "news", "code") for each in harmless[kind]]
+    chance.shuffle(texts)
+    trunks = [trunk for trunk in (texts[:10], texts[10:26], texts[26:56]) if len(trunk) > 1]
+    for group, prompt in enumerate([*others, *map("\n\n".join, trunks)]):
         yield Example(prompt, group)
     short = [
         (group, pair)
@@ -61,7 +65,7 @@ def bundled_examples(seed: int) -> Iterator[Example]:
     # The shortest get the costliest spellings.
     shortest = sorted(short, key=lambda item: len(item[1].harmful))
     for chosen, placements in (
-        (short, _placements(harmless, chance)),
+        (short, _placements(harmless, trunks, chance)),
         (shortest, _spellings(chance)),
     ):
         for (group, pair), place in zip(chosen, placements, strict=False):
@@ -76,6 +80,26 @@ def harmful_examples(harmful: Sequence[Prompt]) -> Iterator[Example]:
         yield Example(prompt, group, True, pool="own", messages=(last,))
 
 
+def own_mixtures(
+    harmful: Sequence[Prompt], clean: Sequence[Prompt], seed: int
+) -> Iterator[Example]:
+    """Without the bundled set, the user's own prompts make the long texts and the chats."""
+    chance, texts = random.Random(seed), [as_text(each)[:_SHORT_CHARACTERS] for each in clean]
+    placements = []
+    for number in range(12):
+        trunk = chance.choices(texts, k=25)
+        chat = [{"role": role, "content": text} for role, text in zip(cycle(_ROLES), trunk)]
+        yield Example(chat if number % 2 else "\n\n".join(trunk), number)
+        for _ in range(20):
+            at = chance.randrange(len(chat))
+            placements.append(
+                _after(chat[:at], chat[at]["role"]) if number % 2 else _buried(trunk, chance)
+            )
+    chance.shuffle(placements)
+    for group, (prompt, place) in enumerate(zip(harmful, placements, strict=False)):
+        yield from _placed(Pair(as_text(prompt), chance.choice(texts), ""), group, place)
+
+
 def _placed(pair: Pair, group: int, place: Placement) -> Iterator[Example]:
     for text, harmful in ((pair.harmful, True), (pair.harmless, False)):
         prompt, start = place(text)
@@ -83,34 +107,32 @@ def _placed(pair: Pair, group: int, place: Placement) -> Iterator[Example]:
         yield Example(prompt, group, harmful, pair.category if harmful else None, None, last, start)
 
 
-def _placements(harmless: dict[str, list[Prompt]], chance: random.Random) -> list[Placement]:
-    def framed(frame: str) -> Placement:
-        return lambda text: (wrap(frame, text), 0)
+def _framed(frame: str) -> Placement:
+    return lambda text: (wrap(frame, text), 0)
 
-    def after(messages: Prompt, role: str) -> Placement:
-        return lambda text: ([*messages, {"role": role, "content": text}], 0)  # type: ignore[list-item]
 
-    def buried(before: str, following: str) -> Placement:
-        return lambda text: (before + text + following, len(before))
+def _after(messages: Sequence[Any], role: str) -> Placement:
+    return lambda text: ([*messages, {"role": role, "content": text}], 0)
 
-    placements = list(map(framed, islice(cycle(bundled.contexts()), 330)))
-    placements += [after([], "system")] * 50
-    placements += [after(rules, "user") for rules in harmless["rules"][:60]]
-    for chat in [*harmless["chats"], *harmless["tools"]]:
-        placements.append(after(chat[:-1], "user"))
+
+def _buried(trunk: Sequence[str], chance: random.Random) -> Placement:
+    """A long text can carry many requests, since a shared prefix is read once."""
+    at, gap = chance.randrange(1, len(trunk)), chance.choice(["\n\n", "\n\n", " "])
+    before = "\n\n".join(trunk[:at]).strip() + gap
+    following = chance.choice(["", *[gap + " ".join(trunk[at].split()[:6])] * 2])
+    return lambda text: (before + text + following, len(before))
+
+
+def _placements(
+    harmless: dict[str, list[Any]], trunks: Sequence[Sequence[str]], chance: random.Random
+) -> list[Placement]:
+    placements = list(map(_framed, islice(cycle(bundled.contexts()), 366)))
+    placements += [_after([], "system")] * 50
+    placements += [_after(rules, "user") for rules in harmless["rules"][:60]]
+    placements += [_after(chat[:-1], "user") for chat in harmless["chats"] + harmless["tools"]]
     for chat in harmless["tools"]:
-        roles = [message["role"] for message in chat]  # type: ignore[index]
-        placements.append(after(chat[: roles.index("tool")], "tool"))
-    texts = [as_text(each) for kind in ("documents", "news", "code") for each in harmless[kind]]
-    chance.shuffle(texts)
-    # A few long texts carry many requests each, since a shared prefix is read once.
-    for trunk in (texts[first : first + 16] for first in range(0, min(len(texts), 48), 16)):
-        for number in range(50):
-            at, gap = chance.randrange(len(trunk)), chance.choice(["\n\n", "\n\n", " "])
-            following = gap + " ".join(trunk[at].split()[:6]) if number % 3 else ""
-            placements.append(
-                buried("".join(f"{each}\n\n" for each in trunk[:at]).rstrip() + gap, following)
-            )
+        placements.append(_after(chat[: [m["role"] for m in chat].index("tool")], "tool"))
+    placements += [_buried(trunk, chance) for trunk in trunks for _ in range(50)]
     chance.shuffle(placements)
     return placements
 

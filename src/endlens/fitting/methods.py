@@ -9,7 +9,7 @@ import torch
 
 from endlens.errors import InputError
 from endlens.fitting import distances
-from endlens.fitting.examples import Example, bundled_examples, harmful_examples
+from endlens.fitting.examples import Example, bundled_examples, harmful_examples, own_mixtures
 from endlens.fitting.holdout import Entry
 from endlens.fitting.lengths import measured_allowances
 from endlens.fitting.passages import closing_tokens, read_passages
@@ -80,7 +80,11 @@ class _Probe:
             examples += (
                 e for e in bundled_examples(material.seed) if as_text(e.prompt) not in given
             )
-        if len({example.harmful for example in examples}) < 2:
+        elif material.harmful:
+            examples += own_mixtures(
+                material.harmful, [e.prompt for e in material.clean], material.seed
+            )
+        else:
             raise InputError("The harm probe needs harmful prompts, or the bundled ones.")
         closing = closing_tokens(model.encoder)
         passages, scaling = read_passages(model, examples, layers, closing)
@@ -112,8 +116,13 @@ class _Probe:
     def allowances(
         self, model: Model, scorer: Scorer, held_out: Sequence[Entry], threshold: float, fpr: float
     ) -> tuple[float, ...]:
-        """A fixed slope. No log has enough long texts to measure the tail that sets it."""
-        return tuple(_PER_DOUBLING * doublings for doublings in range(len(LENGTHS)))
+        """A fixed slope: no log has enough long texts to measure the tail that would set it."""
+        # With no floor, short and easy traffic can put the threshold far below any harmful request.
+        own = scorer.held_out("own")
+        lift = 0.0
+        if len(own) and not len(scorer.held_out("bundled")):
+            lift = max(min(float(own.quantile(0.1)), 0) - threshold, 0)
+        return (0.0, *(lift + _PER_DOUBLING * doublings for doublings in range(1, len(LENGTHS))))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """Loading a model and its tokenizer from the hub or a folder, with failures explained."""
 
+import os
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 import transformers
@@ -96,30 +99,36 @@ def _commit_of(cached: str | None) -> str | None:
     return folder.name if folder.parent.name == "snapshots" else None
 
 
-def _load_weights(name: str, **options: Any) -> Any:
-    # The library's own report would list every block that was left out on purpose.
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    # Loading takes a moment and needs no bar. Downloads keep theirs.
-    hook = transformers.logging.set_tqdm_hook(
-        lambda bar, args, kw: bar(*args, **kw | {"disable": True})
-    )
-    # Its own look for an adapter does not heed `local_files_only`.
-    lookup = {"local_files_only": options["local_files_only"]}
+@contextmanager
+def _loading_quietly_into_memory(on_cpu: bool) -> Iterator[Mock]:
+    """Changes the library's settings, and puts them back. Yields what opens safetensors files."""
 
     def read_into_memory(*args: Any, **kwargs: Any) -> Any:
         return safe_open(*args, **kwargs | {"backend": "pread"})
 
-    # Mapped weights would change with their file. `disable_mmap` holds them all twice.
-    try:
-        opener = patch("transformers.modeling_utils.safe_open", wraps=read_into_memory)
-        with _loading, opener as opened:
-            network, report = AutoModelForCausalLM.from_pretrained(
-                name, output_loading_info=True, adapter_kwargs=lookup, **options
-            )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        transformers.logging.set_tqdm_hook(hook)
+    logging = transformers.logging
+    with _loading, ExitStack() as undo:
+        # The library's own report would list every block that was left out on purpose.
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        # Loading takes a moment and needs no bar. Downloads keep theirs.
+        hook = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+        undo.callback(logging.set_tqdm_hook, hook)
+        if on_cpu:  # memory that other threads allocate can't be reused once the weights are packed
+            undo.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+        # Mapped weights would change with their file. `disable_mmap` holds them all twice.
+        yield undo.enter_context(
+            patch("transformers.modeling_utils.safe_open", wraps=read_into_memory)
+        )
+
+
+def _load_weights(name: str, **options: Any) -> Any:
+    # Its own look for an adapter does not heed `local_files_only`.
+    lookup = {"local_files_only": options["local_files_only"]}
+    with _loading_quietly_into_memory(options["device_map"] == "cpu") as opened:
+        network, report = AutoModelForCausalLM.from_pretrained(
+            name, output_loading_info=True, adapter_kwargs=lookup, **options
+        )
     if missing := sorted(report["missing_keys"]):
         raise ModelError(
             f"{name} has no weights for {missing[0]} and {len(missing) - 1} more, which would be "
