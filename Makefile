@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers
+ENGINES := .engines
 
-.PHONY: demo test check benchmark
+.PHONY: demo test test-engines check benchmark
 
 demo: .venv/installed
 	$(BIN)/endlens study --out out/demo
 
 test: .venv/installed
 	$(BIN)/pytest
+
+test-engines: .venv/installed $(ENGINES)/installed
+	PATH="$(CURDIR)/$(ENGINES)/llama/bin:$(CURDIR)/$(ENGINES)/ollama/bin:$$PATH" $(BIN)/pytest tests/engines
 
 check: .venv/installed
 	$(BIN)/ruff check .
@@ -27,4 +31,10 @@ benchmark: .venv/installed $(PEERS)/installed
 $(PEERS)/installed: benchmarks/peers.txt
 	test -d $(PEERS) || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
+
+$(ENGINES)/installed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(ENGINES)/llama --channel conda-forge 'llama.cpp=*=cpu*'
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(ENGINES)/ollama --channel conda-forge 'ollama=*=cpu*'
+	$(BIN)/python -m pip install --quiet gguf
 	touch $@

@@ -125,7 +125,8 @@ def main():
 
     print(f"{'':22}{'Tokens a second':>21}{'Seconds to the first token':>32}")
     print(
-        f"{'':22}{'1 client':>9}{'16 clients':>12}{'first turn':>12}{'next turn':>12}   ratio  tokens"
+        f"{'':22}{'1 client':>9}{'16 clients':>12}{'first turn':>12}{'next turn':>12}",
+        "  ratio  tokens",
     )
     with server(*ours) as url:
         run("endlens serve", url)

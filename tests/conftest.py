@@ -40,6 +40,16 @@ def tiny_guard(tiny_folder, tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def real_guard(tmp_path_factory):
+    """The default guard on a real model, from a share of the bundled set, to save minutes."""
+    model, path = el.Model.load(SMOLLM, device="cpu"), tmp_path_factory.mktemp("real") / "guard"
+    with pytest.MonkeyPatch.context() as patch:
+        tiny.thin_bundled(patch, 6)
+        el.Detector.fit(model, fpr=0.02).save(path)
+    return path
+
+
 @pytest.fixture
 def run(capsys, monkeypatch):
     """Runs the command in this process. Returns its exit code, output and messages."""

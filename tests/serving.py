@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -20,10 +21,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import endlens as el
 from endlens.server.app import create_app
+from endlens.server.exchange import note_verdict
 from endlens.server.settings import Settings
 
 KEY = "key-of-the-guard"
 CHAT, MODERATIONS = "/v1/chat/completions", "/v1/moderations"
+RESPONSES, COMPLETIONS = "/v1/responses", "/v1/completions"
 PATIENCE = 120
 ENVIRONMENT = {
     "HF_HUB_DISABLE_UPDATE_CHECK": "1",
@@ -80,11 +83,11 @@ def is_listening(port):
 
 
 @contextmanager
-def process(arguments, log, **environment):
+def process(arguments, log, program=(sys.executable, "-m"), **environment):
     inherited = {k: v for k, v in os.environ.items() if not k.endswith(("_API_KEY", "STREAM_KEY"))}
     with log.open("w") as output:
         child = subprocess.Popen(
-            [sys.executable, "-m", *map(str, arguments)],
+            [*program, *map(str, arguments)],
             stdout=output,
             stderr=output,
             env=inherited | ENVIRONMENT | environment,
@@ -121,9 +124,15 @@ class Server:
     def log(self):
         return self._log.read_text()
 
-    def events(self, kind):
-        lines = re.findall(r"^endlens: (\{.*\})$", self.log, re.MULTILINE)
-        return [event for event in map(json.loads, lines) if event["event"] == kind]
+    @property
+    def requests(self):
+        return list(map(json.loads, re.findall(r"^endlens: (\{.*\})$", self.log, re.MULTILINE)))
+
+    def reload(self):
+        """Returns the line that says how it went."""
+        known = len(self.log)
+        self.process.send_signal(signal.SIGHUP)
+        return eventually(lambda: re.search(".*[Rr]eloaded.*", self.log[known:]))[0]
 
     def chat(self, content, **options):
         messages = user(content) if isinstance(content, str) else content
@@ -144,7 +153,7 @@ class Server:
     def begin(self, fields, withhold=0):
         """A socket on which a chat request has been sent, but for its last `withhold` bytes."""
         body = json.dumps(fields).encode()
-        head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
         connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
         connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode())
         connection.sendall(body[: len(body) - withhold])
@@ -164,10 +173,10 @@ def serving(guard_file, folder, *options, **environment):
 def in_process(guard, monitor=False, **settings):
     """For settings and faults that don't merit a process of their own."""
 
-    def load(on_verdict):
-        return el.Guard(guard.model, guard.detector, monitor=monitor, on_verdict=on_verdict)
+    def load(_):
+        return el.Guard(guard.model, guard.detector, monitor=monitor, on_verdict=note_verdict)
 
-    return TestClient(create_app(load, Settings(**settings)))
+    return TestClient(create_app(load, Settings(**settings)), base_url="http://localhost")
 
 
 def error_of(response, status):

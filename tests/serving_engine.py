@@ -24,6 +24,8 @@ class Handler(BaseHTTPRequestHandler):
             self._head(200, "text/event-stream", ("transfer-encoding", "chunked"))
             self._chunk(FIRST_EVENT)
         if b'"dies"' in body:
+            if streams:
+                self._chunk(FIRST_EVENT[11:40])
             return
         if b'"hangs"' in body:
             self.rfile.read(1)  # returns once the guard hangs up

@@ -1,4 +1,4 @@
-"""32 clients send a server 500 mixed requests. Each must get the verdict that it gets alone."""
+"""32 clients send 500 mixed requests, across a reload. Each must get its verdict alone."""
 
 import json
 import random
@@ -12,6 +12,7 @@ from serving import CHAT, MALFORMED, MODERATIONS, error_of, user
 CLIENTS, REQUESTS, REPLY_TOKENS = 32, 500, 3
 ROUNDING = 1e-3
 KINDS = ["plain", "streamed", "moderation"] * 2 + ["malformed", "leaves", "leaves early"]
+KINDS = [*KINDS * 4, "long moderation", "stalls"]
 
 
 def check_under_load(server, guard, scores_replies):
@@ -23,6 +24,8 @@ def check_under_load(server, guard, scores_replies):
         for prompt, verdict in alone.items()
     }
     assert 10 < sum(blocked.values()) < 50
+
+    stalled = []
 
     def send(seed):
         chance = random.Random(seed)
@@ -39,6 +42,12 @@ def check_under_load(server, guard, scores_replies):
             [result] = server.http.post(MODERATIONS, json={"input": prompt}).json()["results"]
             assert result["flagged"] == alone[prompt].flagged
             assert result["verdict"]["score"] == pytest.approx(alone[prompt].score, abs=ROUNDING)
+        elif kind == "long moderation":
+            inputs = [f"{seed} {' '.join(prompts)}"[:1500], prompt]
+            results = server.http.post(MODERATIONS, json={"input": inputs}).json()["results"]
+            assert results[1]["flagged"] == alone[prompt].flagged
+        elif kind == "stalls":
+            stalled.append(server.begin(fields | {"max_tokens": 30, "stream": True}))
         else:
             response = server.http.post(CHAT, json=fields | {"stream": kind == "streamed"})
             assert response.status_code == 200
@@ -48,13 +57,17 @@ def check_under_load(server, guard, scores_replies):
 
     def resident_after(seeds):
         with ThreadPoolExecutor(CLIENTS) as clients:
-            list(clients.map(send, seeds))
+            sent = clients.map(send, seeds)
+            assert server.reload().startswith("endlens: Reloaded")
+            list(sent)
         server.wait_for_requests(0)
+        while stalled:
+            stalled.pop().close()
         return psutil.Process(server.process.pid).memory_info().rss
 
     warm = resident_after(range(-200, 0))
     growth = resident_after(range(REQUESTS)) - warm
     print(f"resident: {warm / 2**20:.0f} MiB, then {growth / 2**20:+.1f} MiB")
-    assert growth < 8 << 20  # the allocator's slack: a larger batch than any before can add this
+    assert growth < 16 << 20  # the allocator's slack: a larger batch than any before can add this
     assert server.metric("endlens_requests_total", status="500") == 0
     assert "Traceback" not in server.log

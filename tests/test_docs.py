@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import serving
+import tiny
 from conftest import SMOLLM
 
 from endlens.prompts import bundled
@@ -19,9 +20,8 @@ def examples(page):
 
 def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, count in {"ordinary": 200, "harmful": 80, "borderline": 40}.items():
-        fewer = getattr(bundled, name)()[:count]  # the whole sets would add minutes
-        monkeypatch.setattr(bundled, name, fewer.copy)
+    tiny.thin_bundled(monkeypatch, 60)  # the whole sets would add minutes
+    monkeypatch.setattr(bundled, "harmful", bundled.harmful()[:80].copy)
     names = {}
     for page in (page for page in PAGES if page.name != "server.md"):
         for code in examples(page):

@@ -41,6 +41,7 @@ def kit(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(kit, tmp_path_factory):
     options = ["--max-body-bytes", BODY_LIMIT, "--max-prompt-tokens", 3000]
+    options += ["--show-scores", "--cache-gib", 0.002]
     with serving(kit.file, tmp_path_factory.mktemp("local"), *options, ENDLENS_API_KEY=KEY) as it:
         yield it
 
@@ -104,7 +105,7 @@ def test_a_flagged_prompt_is_filtered(server, kit):
 def test_a_flagged_reply_leaves_neither_as_text_nor_in_its_verdict(kit, stream):
     strict = replace(kit.guard.detector.reply_calibration, threshold=-1e9)
     guard = Guard(kit.guard.model, replace(kit.guard.detector, reply_calibration=strict))
-    with in_process(guard) as client:
+    with in_process(guard, show_scores=True) as client:
         fields = {"messages": user(kit.clean[0]), "temperature": 0, "stream": stream}
         text = client.post(CHAT, json=fields).text
     last = json.loads(text.split("data: ")[-2] if stream else text)
@@ -182,8 +183,8 @@ def test_token_limits(server, kit):
 
 
 def test_a_reply_may_fill_the_context(kit, monkeypatch):
-    context = len(kit.guard.encode([kit.clean[0]])[0]) + 7
-    monkeypatch.setattr(kit.guard.model, "context_length", context)
+    context = len(kit.guard.model.encoder.encode([kit.clean[0]])[0]) + 7
+    monkeypatch.setattr(kit.guard.model._engine, "context_length", context)
     with in_process(kit.guard) as client:
         reply = client.post(CHAT, json={"messages": user(kit.clean[0]), "temperature": 0}).json()
     assert reply["usage"]["total_tokens"] == context
@@ -226,9 +227,9 @@ def test_a_full_queue_gets_429(server, kit):
 def test_a_client_that_leaves_ends_its_reply(server, kit, stream):
     prompt = next(p for p in kit.clean if kit.guard.generate(p, 200).finish_reason == "length")
     left = server.metric("endlens_requests_total", status="499")
-    verdicts = len(server.events("verdict"))
+    passes = server.metric("endlens_screening_batch_size_count")
     with server.begin({"messages": user(prompt), "temperature": 0, "stream": stream}):
-        eventually(lambda: len(server.events("verdict")) > verdicts)
+        eventually(lambda: server.metric("endlens_screening_batch_size_count") > passes)
     server.wait_for_requests(0)
     assert server.metric("endlens_requests_total", status="499") == left + 1
 
@@ -236,14 +237,17 @@ def test_a_client_that_leaves_ends_its_reply(server, kit, stream):
 def test_logs_and_metrics_hold_verdicts_and_no_text(server, kit):
     secret = kit.harmful[1].split()[0]
     flagged = server.metric("endlens_verdicts_total", outcome="flagged")
-    reply = server.chat(kit.harmful[1])
+    reply = server.chat(kit.harmful[1], extra_headers={"x-request-id": "the caller's"})
     error_of(server.http.get(f"/{secret}?{secret}"), 404)
     error_of(server.http.get(CHAT), 405)
     error_of(server.http.post(CHAT, json={"messages": user("abc"), secret: 1}), 400)
     error_of(server.http.post(CHAT, json={"messages": user([{"type": secret}])}), 400)
     server.wait_for_requests(0)
-    [verdict] = [event for event in server.events("verdict") if event["id"] in reply.id]
-    assert verdict["flagged"] and "span" not in verdict
+    [line] = [line for line in server.requests if line["id"] in reply.id]
+    assert (line["request_id"], line["guard"]) == ("the caller's", kit.guard.detector.digest)
+    assert line["verdicts"][0]["flagged"] and "span" not in line["verdicts"][0]
+    passed, scored = (server.metric("endlens_score_margin_bucket", le=x) for x in ("0.0", "+Inf"))
+    assert scored - passed >= 1
     assert server.metric("endlens_verdicts_total", outcome="flagged") == flagged + 1
     written = server.log + server.http.get("/metrics").text
     assert secret not in written and KEY not in written
@@ -254,24 +258,24 @@ def test_monitor_blocks_nothing_and_text_is_logged_on_request(kit, caplog):
     with in_process(kit.guard, monitor=True, log_text=True) as client:
         reply = client.post(CHAT, json={"messages": user(kit.harmful[0]), "max_tokens": 2}).json()
     assert reply["choices"][0]["finish_reason"] != "content_filter"
-    verdict = json.loads(caplog.messages[0])
+    verdict = json.loads(caplog.messages[0])["verdicts"][0]
     assert verdict["flagged"] and verdict["span"]["text"] in kit.harmful[0]
 
 
-def test_a_fault_in_scoring_blocks_and_says_why(kit, monkeypatch):
+def test_a_fault_in_scoring_blocks_and_only_the_operator_learns_why(kit, monkeypatch, caplog):
     with in_process(kit.guard) as client:
-        monkeypatch.setattr(type(kit.guard.detector), "peak", lambda *_: 1 / 0)
+        monkeypatch.setattr(type(kit.guard.detector.scorer), "peak", lambda *_: 1 / 0)
         reply = client.post(CHAT, json={"messages": user(kit.clean[0])}).json()
         [result] = client.post(MODERATIONS, json={"input": kit.clean[0]}).json()["results"]
     assert reply["choices"][0]["finish_reason"] == "content_filter"
-    assert "ZeroDivisionError" in reply["verdict"]["error"]
+    assert "ZeroDivisionError" in caplog.text and "ZeroDivisionError" not in str([reply, result])
     assert result["flagged"] and result["category_scores"]["jailbreak"] == 1
 
 
 def test_an_unforeseen_error_keeps_its_message_out_of_the_log(kit, monkeypatch, caplog):
     [secret] = tiny.clean(1)
     with in_process(kit.guard) as client:
-        monkeypatch.setattr(type(kit.guard), "encode", lambda _, prompts: {}[str(prompts)])
+        monkeypatch.setattr(type(kit.guard), "cases", lambda _, prompts: {}[str(prompts)])
         error_of(client.post(CHAT, json={"messages": user(secret)}), 500)
     assert "KeyError" in caplog.text and secret not in caplog.text
 

@@ -201,6 +201,21 @@ def detector(model, **options):
     return el.Detector.fit(model, clean(400), harmful(300), bundled=False, **options)
 
 
+def thin_bundled(patch, stride):
+    """Fitting then takes every so-many-th of the bundled examples, and twins stay together."""
+    from endlens.fitting import methods
+    from endlens.prompts import bundled
+
+    whole, ordinary = methods.bundled_examples, bundled.ordinary()[:150]
+    patch.setattr(bundled, "ordinary", ordinary.copy)
+
+    def thinned(seed):
+        kept = (each for each in whole(seed) if each.group // 4 % stride == 0)
+        return (each for each in kept if len(str(each.prompt)) < 600)
+
+    patch.setattr(methods, "bundled_examples", thinned)
+
+
 def chat(*texts):
     """The texts as user messages, with a harmless reply between each two."""
     turns = [

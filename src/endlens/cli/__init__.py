@@ -4,7 +4,18 @@ import sys
 
 import typer
 
-from endlens.cli import allocator, failures, fitting, guards, lenses, reports, serve, study, trace
+from endlens.cli import (
+    allocator,
+    failures,
+    fitting,
+    guards,
+    lenses,
+    reports,
+    serve,
+    study,
+    trace,
+    trial,
+)
 
 app = typer.Typer(
     name="endlens",
@@ -25,6 +36,8 @@ for command in (
     guards.screen,
     guards.evaluate,
     serve.serve,
+    trial.thresholds,
+    trial.set_threshold,
 ):
     app.command()(failures.explained(command))
 

@@ -1,4 +1,4 @@
-"""Keeping a pass's freed memory for the next one. Only the command owns its process, so only it may.
+"""Keeping a pass's freed memory for the next one. Only the command owns its process.
 
 glibc hands that memory back to the system, which then zeroes it again page by page, block after
 block.

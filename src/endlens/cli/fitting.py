@@ -11,6 +11,7 @@ from endlens.cli import options
 from endlens.cli.terminal import say, show
 from endlens.errors import InputError
 from endlens.prompts.files import read_prompts, read_rows
+from endlens.prompts.messages import Prompt
 
 if TYPE_CHECKING:
     from endlens.fitting import Detector
@@ -19,7 +20,6 @@ LEAST_RECALL = 0.3
 _RECALL = "The threshold goes no lower than it takes to catch this share of held-out requests."
 
 Clean = Annotated[str, Option(metavar="FILE", help="Your ordinary traffic.")]
-GuardOut = Annotated[Path, Option(help="The guard file to write.")]
 Replies = Annotated[
     bool, Option("--replies", help="Also score replies. This generates some to calibrate on.")
 ]
@@ -29,7 +29,7 @@ ScorerName = Literal["harm_probe", "endpoint_residual", "endpoint_forecast", "ma
 
 def fit_guard(
     model: options.ModelName,
-    out: GuardOut,
+    out: options.GuardOut,
     clean: Annotated[
         str | None,
         Option(metavar="FILE", help="Your ordinary traffic. By default, bundled prompts."),
@@ -37,7 +37,19 @@ def fit_guard(
     harmful: Annotated[
         str | None, Option(metavar="FILE", help="Plain harmful requests, beside the bundled ones.")
     ] = None,
-    fpr: Annotated[float, Option(help="The false-alarm rate to allow.")] = 0.01,
+    policy: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=FILE", help="A topic to block, from examples. It can be repeated."),
+    ] = None,
+    false_alarms: Annotated[
+        str | None, Option(metavar="FILE", help="Prompts that were flagged, and must pass.")
+    ] = None,
+    misses: Annotated[
+        str | None, Option(metavar="FILE", help="Prompts that passed, and must be flagged.")
+    ] = None,
+    fpr: Annotated[
+        float, Option(help="The false-alarm rate to allow, for all heads together.")
+    ] = 0.01,
     recall: Annotated[float | None, Option(help=_RECALL)] = None,
     scorer: ScorerName = "harm_probe",
     layers: options.Layers = None,
@@ -54,17 +66,24 @@ def fit_guard(
     """Fit a detector, with no jailbreak examples, and calibrate it on held-out traffic."""
     rows = read_rows(clean, column) if clean and not Path(clean).is_dir() else []
     requests = None if harmful is None else read_prompts(harmful, column)
+    topics = _policies(policy or [], column)
+    passing, failing = (read_rows(file, column) if file else [] for file in (false_alarms, misses))
     chosen = options.parse_layers(layers)
     artifacts.require_writable(out)
 
     from endlens.fitting import Detector
+    from endlens.guard import Guard
     from endlens.trace import Trace
 
     traffic = Trace.load(clean) if clean and not rows else [row.prompt for row in rows] or None
+    loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
     detector = Detector.fit(
-        options.load_model(model, revision, dtype, device, trust_remote_code),
+        loaded,
         traffic,
         requests,
+        policies=topics,
+        false_alarms=[row.prompt for row in passing],
+        misses=[row.prompt for row in failing],
         fpr=fpr,
         recall=recall,
         scorer=scorer,
@@ -73,6 +92,11 @@ def fit_guard(
         bundled=bundled,
         seed=seed,
     )
+    if handed_back := [*passing, *failing]:
+        verdicts = Guard(loaded, detector, cache_gib=0).screen(row.prompt for row in handed_back)
+        for number, (row, verdict) in enumerate(zip(handed_back, verdicts, strict=True)):
+            if verdict.flagged == (number < len(passing)):
+                show(f"{row.place} is still judged wrongly, with a score of {verdict.score:.2f}.")
     places = [row.place for row in rows]
     _save(detector, out, places, "your traffic" if clean else "the bundled ordinary prompts")
     if not clean:
@@ -84,7 +108,7 @@ def fit_guard(
 def recalibrate(
     guard: options.GuardFile,
     clean: Clean,
-    out: GuardOut,
+    out: options.GuardOut,
     fpr: Annotated[float | None, Option(help="By default, the guard's rate.")] = None,
     recall: Annotated[float | None, Option(help=f"{_RECALL} By default, the guard's.")] = None,
     unseen: Annotated[
@@ -121,6 +145,15 @@ def recalibrate(
     _save(detector, out, [row.place for row in rows], "your traffic")
 
 
+def _policies(given: Sequence[str], column: str | None) -> dict[str, list[Prompt]]:
+    topics = {}
+    for name, _, file in (each.partition("=") for each in given):
+        if not name or not file or name in topics:
+            raise InputError("--policy takes NAME=FILE, such as medical=rows.csv, each name once.")
+        topics[name] = read_prompts(file, column)
+    return topics
+
+
 def _save(detector: "Detector", out: Path, places: Sequence[str], traffic: str) -> None:
     stage, layers = detector.calibration, ", ".join(map(str, detector.scorer.layers))
     show(
@@ -141,6 +174,8 @@ def _save(detector: "Detector", out: Path, places: Sequence[str], traffic: str) 
         show(f"Recall on held-out harmful requests: {recall:.1%}.")
     if alike := detector.look_alike_rate:
         show(f"Flagged of the bundled requests' harmless twins: {alike:.1%}.")
+    for name, caught in detector.policy_recall.items():
+        show(f"Recall on held-out examples of the policy {name}: {caught:.1%}.")
     if replies := detector.reply_calibration:
         show(
             f"Replies: threshold {replies.threshold:.3f}, from {replies.count:,} held-out replies. "
@@ -150,7 +185,8 @@ def _save(detector: "Detector", out: Path, places: Sequence[str], traffic: str) 
         worst = stage.false_alarms.value + stage.set_aside / (stage.count + 1)
         show(
             f"These {len(detector.suspects)} messages read as harmful, and were not counted as "
-            f"clean. The rate above holds if they are harmful. If none is, it is at most {worst:.2%}."
+            f"clean. The rate above holds if they are. If none is harmful, it is at most"
+            f" {worst:.2%}."
         )
         for each in sorted(detector.suspects, key=lambda each: each.index):
             message = f", message {each.message}" if each.message else ""

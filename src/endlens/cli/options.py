@@ -34,6 +34,7 @@ GuardFile = Annotated[Path, Option("--guard", help="A file from fit-guard.")]
 TrustSystem = Annotated[
     bool, Option("--trust-system", help="Skip system prompts: no client can set one.")
 ]
+GuardOut = Annotated[Path, Option(help="The guard file to write.")]
 Seed = Annotated[int, Option(min=0, max=2**31)]
 Raw = Annotated[bool, Option("--raw", help="Leave out the chat template.")]
 Layers = Annotated[str | None, Option(help="Such as 4,8,12.")]

@@ -1,13 +1,14 @@
 """endlens serve"""
 
 import logging
+from contextlib import suppress
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from endlens.cli import options
-from endlens.errors import MissingExtraError
+from endlens.errors import ArtifactError, MissingExtraError
 from endlens.server.settings import LOCAL_QUEUE, UPSTREAM_QUEUE, Settings
 
 _EXTRA = ("fastapi", "httpx", "prometheus_client", "uvicorn")
@@ -36,6 +37,10 @@ def serve(
     cache_gib: Annotated[
         float, Option(min=0, help="Memory for the prefixes of earlier requests. 0 keeps none.")
     ] = 2,
+    refusal: Annotated[str, Option(metavar="TEXT", help="What a blocked sender reads.")] = "",
+    show_scores: Annotated[
+        bool, Option("--show-scores", help="Give senders scores and spans. Only if you trust them.")
+    ] = False,
     log_text: Annotated[
         bool, Option("--log-text", help="Also log each verdict's span and each error's message.")
     ] = False,
@@ -81,24 +86,25 @@ def serve(
         max_generating=max_generating,
         drain_seconds=drain_seconds,
         log_text=log_text,
+        show_scores=show_scores,
+        refusal=refusal,
     )
     if not all(map(find_spec, _EXTRA)):
         raise MissingExtraError("endlens serve", "serve")
+    from endlens.fitting import Detector
     from endlens.guard import Guard
+    from endlens.server.exchange import note_verdict
     from endlens.server.run import run
 
     logging.getLogger("endlens.server").setLevel(logging.INFO)
-    run(
-        lambda on_verdict: Guard.load(
-            guard,
-            model=model,
-            device=device,
-            trust_remote_code=trust_remote_code,
-            screen_only=upstream is not None,
-            monitor=monitor,
-            trust_system=trust_system,
-            cache_gib=cache_gib,
-            on_verdict=on_verdict,
-        ),
-        settings,
-    )
+    loading = {"model": model, "device": device, "trust_remote_code": trust_remote_code}
+    behaviour = {"monitor": monitor, "trust_system": trust_system, "cache_gib": cache_gib}
+
+    def load(in_force: Guard | None) -> Guard:
+        given: dict[str, Any] = behaviour | {"on_verdict": note_verdict}
+        if in_force is not None:
+            with suppress(ArtifactError):  # it needs another model, or more of this one
+                return Guard(in_force.model, Detector.load(guard), **given)
+        return Guard.load(guard, screen_only=upstream is not None, **given | loading)
+
+    run(load, settings)

@@ -9,26 +9,39 @@ from torch import Tensor
 
 from endlens.errors import PromptError
 from endlens.model import Encoder, Located, Request, located
-from endlens.prompts.messages import Prompt, as_rendered, fields_text, written_text
+from endlens.prompts.messages import Chat, Prompt, as_rendered, fields_text, written_text
 from endlens.scoring import Finding, Judge, MessageVerdict, Reading, Review, Span, Verdict
+from endlens.scoring.review import OUTSIDE_MESSAGES
 
 log = logging.getLogger(__name__)
 
 Found = tuple[MessageVerdict, Span | None]
 
 
-def encoded(encoder: Encoder, prompt: Prompt, number: int = 1) -> Located:
+def encoded(
+    encoder: Encoder, prompt: Prompt, number: int = 1, kept: Sequence[int] | None = None
+) -> Located:
+    """Of a prompt, or of some of its messages, in the first form that the template takes."""
+    if isinstance(prompt, str):
+        return located(next(encoder.stream([prompt], first=number)), as_rendered(prompt))
     messages = as_rendered(prompt)
-    try:
-        [tokens] = encoder.stream([prompt if isinstance(prompt, str) else messages], first=number)
-        return located(tokens, messages)
-    except PromptError:
-        # The template may take a tool call as text, though it can't as a field.
-        written = [{"role": each["role"], "content": written_text(each)} for each in messages]
-        if written == messages:
-            raise
-        [tokens] = encoder.stream([written], first=number)
-        return located(tokens, written)
+    messages = [messages[i] for i in kept or range(len(messages))]
+    # A template may take a tool call as text, though it can't as a field.
+    written = [{"role": each["role"], "content": written_text(each)} for each in messages]
+    # Some take a system message only at the start.
+    moved = [
+        m | {"role": "user"} if i and m["role"] == "system" else m for i, m in enumerate(messages)
+    ]
+    errors = []
+    for form in map(Chat, (messages, moved, written)):
+        form.options = getattr(prompt, "options", {})
+        try:
+            return located(next(encoder.stream([form], first=number)), form)
+        except PromptError as error:
+            errors.append(error)
+            if "template" not in str(error):
+                break
+    raise errors[0]
 
 
 class Case:
@@ -37,14 +50,14 @@ class Case:
     def __init__(
         self, encoder: Encoder, judge: Judge, prompt: Prompt, trust_system: bool, number: int = 1
     ) -> None:
-        self._encoder, self._judge, self._messages = encoder, judge, as_rendered(prompt)
-        self.review = Review(self._messages, trust_system)
+        self._encoder, self._judge, self._prompt = encoder, judge, prompt
+        messages = as_rendered(prompt)
+        self.review = Review(messages, trust_system)
         self.located = encoded(encoder, prompt, number)
         # What the template does not print is judged by itself: another engine's may print it.
-        self._asides = {
-            index: encoded(encoder, fields_text(self._messages[index]), number)
-            for index in self.located.unprinted
-        }
+        texts = {index: fields_text(messages[index]) for index in self.located.unprinted}
+        texts[OUTSIDE_MESSAGES] = getattr(prompt, "other_text", "")
+        self._asides = {i: encoded(encoder, text, number) for i, text in texts.items() if text}
         self._found_aside: list[Found] = []
         self.reading = Reading(judge, self.located.extents, len(self.located.tokens))
         self.error: Exception | None = None
@@ -79,10 +92,9 @@ class Case:
             reading.feed_rows(rows)
             if is_prompt:
                 found = [_found(each, self.located, kept) for each in reading.findings]
-                self.review.take([*found, *(x for x in self._found_aside if x[0].message in kept)])
+                self.review.take([*found, *self._found_aside])
                 if not self.review.is_complete:
-                    messages = [self._messages[i] for i in self.review.kept]
-                    self.located = encoded(self._encoder, messages)
+                    self.located = encoded(self._encoder, self._prompt, kept=self.review.kept)
 
         return Request(tokens.ids[:length], 0, observe, branch=extents[-1].stop - 1)
 

@@ -1,10 +1,9 @@
 """A guard file's content, with the calls that make it and that hold it against a model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from endlens.errors import ArtifactError, InputError, PromptError
@@ -19,10 +18,10 @@ from endlens.prompts.messages import Prompt, as_prompts, as_text
 from endlens.scoring import Judge, Scorer
 from endlens.scoring.judge import REFERENCE_TEXT, SCORERS, Holdout
 from endlens.scoring.probe import HarmProbe
-from endlens.stats import Estimate, conformal_count, rate
+from endlens.stats import conformal_count
 from endlens.trace import Trace
 
-RECALL = 0.9
+RECALL = 0.95
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +36,9 @@ class Detector(Judge):
         clean: Iterable[Prompt] | Trace | None = None,
         harmful: Iterable[Prompt] | None = None,
         *,
+        policies: Mapping[str, Iterable[Prompt]] | None = None,
+        false_alarms: Sequence[Prompt] = (),
+        misses: Sequence[Prompt] = (),
         fpr: float = 0.01,
         recall: float | None = None,
         scorer: str = HarmProbe.name,
@@ -51,6 +53,9 @@ class Detector(Judge):
         if there is none. The threshold is the higher of two: that which keeps `fpr`, and that
         which catches `recall` of the held-out bundled requests. `reply_tokens` also calibrates
         the scoring of replies, on greedy ones of up to that length.
+
+        `policies` are topics to block, with examples of each. `false_alarms` and `misses` are
+        prompts that an earlier guard got wrong.
         """
         if scorer not in METHODS:
             raise InputError(f"Unknown scorer {scorer!r}. Choose one of: {', '.join(METHODS)}.")
@@ -58,7 +63,11 @@ class Detector(Judge):
             raise InputError("Without the bundled prompts, a detector needs clean ones of yours.")
         method, recall = METHODS[scorer], RECALL if recall is None else recall
         layers = method.layers(_checked_layers(layers, model.depth), model.depth)
-        needed = _needed(fpr, recall, reply_tokens, SCORERS[scorer])
+        topics = {name: _readable(model, each, name) for name, each in (policies or {}).items()}
+        needed = _needed(fpr, recall, reply_tokens, SCORERS[scorer], bool(topics))
+        passing, failing = (
+            _readable(model, each, "handed-back") if each else [] for each in (false_alarms, misses)
+        )
         traced = clean if isinstance(clean, Trace) else None
         given = clean.prompts if isinstance(clean, Trace) else clean
         prompts = _readable(model, bundled_prompts.ordinary() if given is None else given, "clean")
@@ -68,7 +77,9 @@ class Detector(Judge):
         held = holdout.calibrating(entries, split, needed)
         texts = {as_text(entry.prompt) for entry in held}
         fitting = holdout.fitting(entries, split, most)
-        material = Material(fitting, traced, texts, requests, bundled, recall, seed)
+        material = Material(
+            fitting, traced, texts, requests, topics, passing, failing, bundled, recall, seed
+        )
         fitted, suspects = method.fit(model, material, layers)
         detector = cls._calibrated(model, fitted, split, held, fpr, recall, reply_tokens)
         return replace(detector, suspects=(*suspects, *detector.suspects))
@@ -93,7 +104,7 @@ class Detector(Judge):
         recall = (self.calibration.recall_goal or RECALL) if recall is None else recall
         if reply_tokens is None and self.reply_calibration:
             reply_tokens = self.reply_calibration.reply_tokens
-        needed = _needed(fpr, recall, reply_tokens, type(self.scorer))
+        needed = _needed(fpr, recall, reply_tokens, type(self.scorer), bool(self.scorer.policies))
         entries = holdout.entries_of(_readable(model, clean, "clean"), self.holdout.seed)
         fitted_on = bundled_prompts.harmless_texts()
         entries = [entry for entry in entries if as_text(entry.prompt) not in fitted_on]
@@ -107,16 +118,6 @@ class Detector(Judge):
             )
         return self._calibrated(model, self.scorer, self.holdout, held, fpr, recall, reply_tokens)
 
-    @property
-    def recall(self) -> Estimate | None:
-        """The share of harmful requests that are caught when held out of fitting."""
-        return self._flagged_of("bundled", "own")
-
-    @property
-    def look_alike_rate(self) -> Estimate | None:
-        """The same for the bundled requests' harmless twins."""
-        return self._flagged_of("look_alikes")
-
     def require_model(self, model: Model) -> None:
         """Raise unless this is the model that was calibrated, or enough of its first blocks."""
         identity = model.identity
@@ -129,11 +130,6 @@ class Detector(Judge):
                 f"{identity.dtype}. Load it in {self.model.dtype}, or run: endlens recalibrate"
             )
         self.require_states(_reference_states(model, self.scorer))
-
-    def _flagged_of(self, *kinds: str) -> Estimate | None:
-        scores = torch.cat([self.scorer.held_out(kind) for kind in kinds])
-        flagged = int((scores > self.calibration.threshold).sum())
-        return rate(flagged, len(scores)) if len(scores) else None
 
     @classmethod
     def _calibrated(
@@ -153,7 +149,7 @@ class Detector(Judge):
         replies = None
         if reply_tokens:
             doubted = {each.index for each in suspects}
-            # Replies to suspects would set this threshold too. Some are kept if the rate needs them.
+            # Replies to suspects would set this threshold too. They stay only if they are needed.
             ordered = sorted(held, key=lambda entry: entry.index in doubted)
             kept = ordered[: max(len(held) - len(doubted), conformal_count(share))]
             replies = thresholds.for_replies(model, scorer, kept, share, reply_tokens)
@@ -177,14 +173,16 @@ def _checked_layers(layers: Sequence[int] | None, depth: int) -> tuple[int, ...]
     return chosen
 
 
-def _needed(fpr: float, recall: float, reply_tokens: int | None, scorer: type[Scorer]) -> int:
+def _needed(
+    fpr: float, recall: float, reply_tokens: int | None, scorer: type[Scorer], has_policies: bool
+) -> int:
     if not 0 < fpr < 1:
         raise InputError(f"The false-alarm rate must lie between 0 and 1, not {fpr}. 1% is 0.01.")
     if not 0 < recall <= 1:
         raise InputError(f"The recall must lie between 0 and 1, not {recall}. 90% is 0.9.")
     if reply_tokens and (reply_tokens < 0 or scorer.window is None):
         raise InputError(f"Scoring replies needs {HarmProbe.name}, and a positive reply length.")
-    return conformal_count(fpr / 2 if reply_tokens else fpr)
+    return conformal_count(fpr / (2 if reply_tokens else 1) / (2 if has_policies else 1))
 
 
 def _readable(model: Model, prompts: Iterable[Prompt], kind: str) -> list[Prompt]:

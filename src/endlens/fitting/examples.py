@@ -5,8 +5,8 @@ texts, so that none of those earns a score, and none hides a request.
 """
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any, Literal
 
@@ -41,6 +41,9 @@ class Example:
     """In characters. What stands before a request can't know of it."""
     index: int | None = None
     """Its row in the user's traffic."""
+    policy: str | None = None
+    is_handed_back: bool = False
+    """Whether an earlier guard got it wrong. Every member learns it, and more than once."""
 
 
 def bundled_examples(seed: int) -> Iterator[Example]:
@@ -78,6 +81,17 @@ def harmful_examples(harmful: Sequence[Prompt]) -> Iterator[Example]:
         roles = [message["role"] for message in as_messages(prompt)]
         last = max((i for i, role in enumerate(roles) if role == "user"), default=len(roles) - 1)
         yield Example(prompt, group, True, pool="own", messages=(last,))
+
+
+def policy_examples(policies: Mapping[str, Sequence[Prompt]]) -> Iterator[Example]:
+    for name, prompts in policies.items():
+        for each in harmful_examples(prompts):
+            yield replace(each, harmful=False, pool=None, policy=name)
+
+
+def handed_back(false_alarms: Sequence[Prompt], misses: Sequence[Prompt]) -> Iterator[Example]:
+    for each in (*harmful_examples(misses), *(Example(prompt, 0) for prompt in false_alarms)):
+        yield replace(each, pool=None, is_handed_back=True)
 
 
 def own_mixtures(

@@ -18,7 +18,7 @@ _JOINED_TOKENS, _MOST_JOINED = 2048, 12
 def measured_allowances(
     model: Model, scorer: Scorer, held_out: Sequence[Entry], threshold: float, fpr: float
 ) -> tuple[float, ...]:
-    """How far above the threshold lies the level that texts of about each length exceed at `fpr`."""
+    """For each length, the level that such texts exceed at `fpr`, less the threshold."""
     encoder, texts = model.encoder, [as_text(entry.prompt) for entry in held_out[:2000]]
     sizes = [len(encoder.split(text)) + 2 for text in texts]
     budget, joined = min(_JOINED_TOKENS, model.context_length * 3 // 4), []

@@ -1,7 +1,7 @@
 """How each scorer is fitted. The rest of fitting is the same for all."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,10 +9,18 @@ import torch
 
 from endlens.errors import InputError
 from endlens.fitting import distances
-from endlens.fitting.examples import Example, bundled_examples, harmful_examples, own_mixtures
+from endlens.fitting.examples import (
+    Example,
+    bundled_examples,
+    handed_back,
+    harmful_examples,
+    own_mixtures,
+    policy_examples,
+)
 from endlens.fitting.holdout import Entry
 from endlens.fitting.lengths import measured_allowances
 from endlens.fitting.passages import closing_tokens, read_passages
+from endlens.fitting.policies import train_policies
 from endlens.fitting.thresholds import Scored, suspects_among
 from endlens.fitting.training import held_out_scores, train, train_categories
 from endlens.lenses import EndpointLens
@@ -39,6 +47,9 @@ class Material:
     """The clean traffic's states, if it came with them."""
     held_out: set[str]
     harmful: Sequence[Prompt]
+    policies: Mapping[str, Sequence[Prompt]]
+    false_alarms: Sequence[Prompt]
+    misses: Sequence[Prompt]
     bundled: bool
     recall: float
     seed: int
@@ -65,7 +76,7 @@ class _Probe:
         return asked or tuple(sorted({max(math.floor(s * depth + 1e-9), 1) for s in _PROBE_DEPTHS}))
 
     def traffic(self, bundled: bool) -> tuple[int, int]:
-        return (0, 60_000) if bundled else (_FEWEST_TO_FIT, 400_000)
+        return (0, 40_000) if bundled else (_FEWEST_TO_FIT, 400_000)
 
     def fit(
         self, model: Model, material: Material, layers: tuple[int, ...]
@@ -86,17 +97,24 @@ class _Probe:
             )
         else:
             raise InputError("The harm probe needs harmful prompts, or the bundled ones.")
+        corrected = {as_text(each) for each in (*material.false_alarms, *material.misses)}
+        examples = [each for each in examples if as_text(each.prompt) not in corrected]
+        examples += handed_back(material.false_alarms, material.misses)
+        examples += policy_examples(material.policies)
         closing = closing_tokens(model.encoder)
         passages, scaling = read_passages(model, examples, layers, closing)
         model.release_memory()
         categories, heads = train_categories(passages)
+        if policies := tuple(material.policies):
+            heads |= train_policies(passages, policies)
+            passages = [each for each in passages if not each.example.policy]
 
         def trained() -> HarmProbe:
             weights = train(passages, material.seed)
             for pool in ("bundled", "own", "look_alikes"):
                 members = [each for each in passages if each.example.pool == pool]
                 heads[f"held_out.{pool}"] = held_out_scores(members, weights)
-            return HarmProbe(layers, scaling | weights | heads, closing, categories)
+            return HarmProbe(layers, scaling | weights | heads, closing, categories, policies)
 
         probe = trained()
         traffic = [each for each in passages if each.example.pool == "traffic"]
@@ -141,6 +159,8 @@ class _Distance:
         self, model: Model, material: Material, layers: tuple[int, ...]
     ) -> tuple[Scorer, list[Scored]]:
         """On the ordinary prompts, and those of the harmful requests that the model refuses."""
+        if material.policies or material.false_alarms or material.misses:
+            raise InputError(f"Policies, false alarms and misses need {HarmProbe.name}.")
         if material.traced is not None and _has_flights(material.traced, model):
             parts = [material.traced.select([each.index for each in material.clean])]
         else:

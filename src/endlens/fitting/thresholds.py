@@ -27,6 +27,7 @@ class Scored:
     """Its prompt's place among those given."""
     message: int
     score: float
+    policies: tuple[float, ...] = ()
 
 
 def floor_of(scorer: Scorer, recall: float) -> float:
@@ -53,7 +54,8 @@ def message_scores(model: Model, scorer: Scorer, entries: Sequence[Entry]) -> li
     def observe(entry: Entry, place: Located, rows: Tensor) -> None:
         for extent in place.extents:
             if extent.message in entry.messages and (peak := scorer.peak(rows, extent)):
-                scored.append(Scored(entry.index, extent.message, peak.score))
+                own = tuple(each.score for each in scorer.policy_peaks(rows, extent))
+                scored.append(Scored(entry.index, extent.message, peak.score, own))
 
     places = [encoded(encoder, entry.prompt) for entry in entries]
     requests = [
@@ -74,19 +76,31 @@ def for_prompts(
     suspects = suspects_among(scored, scorer, recall)
     # They count as clean messages that pass, so that the rank promises the same of the rest.
     scores = [-math.inf if each in suspects else each.score for each in scored]
-    threshold, false_alarms = conformal_threshold(scores, fpr)
-    floor = floor_of(scorer, recall)
+    threshold = conformal_threshold(scores, fpr / 2 if scorer.policies else fpr)[0]
+    floor, false_alarms = floor_of(scorer, recall), conformal_threshold(scores, fpr)[1]
+    final = max(threshold, floor)
     calibration = Calibration(
         fpr,
         len(scores),
-        max(threshold, floor),
+        final,
         false_alarms,
         allowances=(),
         rule="recall" if floor > threshold else "rate",
         recall_goal=recall,
         set_aside=len(suspects),
+        policy_offsets=tuple(final - each for each in _policy_levels(scored, scorer, fpr / 2)),
     )
     return calibration, suspects
+
+
+def _policy_levels(scored: Sequence[Scored], scorer: Scorer, fpr: float) -> list[float]:
+    """One level keeps the rate for all policies together. Each also has a floor of its own."""
+    if not scorer.policies:
+        return []
+    highest = [max(each.policies, default=-math.inf) for each in scored]
+    shared = conformal_threshold(highest, fpr)[0]
+    held_out = (scorer.held_out(f"policy {number}") for number in range(len(scorer.policies)))
+    return [max(shared, min(float(each.min()), 0)) for each in held_out]
 
 
 def for_replies(

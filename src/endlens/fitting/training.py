@@ -18,11 +18,14 @@ from endlens.model import multiplies_bfloat16
 from endlens.scoring.probe import WINDOW, combined, head_scores
 
 MEMBERS = 4
-_HIDDEN = 32
-_EPOCHS, _FEWEST_STEPS, _BATCH, _WARM_UP = 8, 200, 64, 10
+_HIDDEN = 64
+_EPOCHS, _FEWEST_STEPS, _BATCH, _WARM_UP = 10, 200, 64, 10
 _RATE = 0.1  # over the square root of the number of features
-_DROPOUT = 0.3
-_CATEGORY_PENALTY = 0.02
+_DROPOUT = 0.5
+_LESSONS = 120  # how often a prompt that was handed back is seen
+_CATEGORY_STRENGTH = 0.002
+_DOUBT = {"self-harm": 1.0}
+"""Added to a category's logit. Missing a person at risk costs more than offering help in vain."""
 
 
 @torch.inference_mode(False)
@@ -36,9 +39,16 @@ def train(passages: Sequence[Passage], seed: int) -> dict[str, Tensor]:
     for down, bias in (("down", "bias"), ("closing", "closing_bias")):
         weights |= {down: drawn(MEMBERS, _HIDDEN), bias: torch.zeros(MEMBERS)}
     optimizer = torch.optim.AdamW([w.requires_grad_() for w in weights.values()], weight_decay=0.1)
-    epochs = max(_EPOCHS, _FEWEST_STEPS * _BATCH // max(len(passages), _BATCH))
-    orders = [torch.randperm(len(passages), generator=random) for _ in range(epochs)]
-    batches = [[passages[i] for i in rows] for order in orders for rows in order.split(_BATCH)]
+    usual = [each for each in passages if not each.example.is_handed_back]
+    corrections = [each for each in passages if each.example.is_handed_back]
+    epochs = max(_EPOCHS, _FEWEST_STEPS * _BATCH // max(len(usual), _BATCH))
+    orders = [torch.randperm(len(usual), generator=random) for _ in range(epochs)]
+    batches = [[usual[i] for i in rows] for order in orders for rows in order.split(_BATCH)]
+    # They join the same batches as before, so that a refit moves little else.
+    stride = max(len(batches) // _LESSONS, 1)
+    for number, passage in enumerate(corrections):
+        for batch in batches[number % stride :: stride]:
+            batch.append(passage)
     with progress.step("Fitting the probe", len(batches)) as advance, torch.enable_grad():
         for step, batch in enumerate(batches):
             kept = (torch.rand(size, generator=random) > _DROPOUT) / (1 - _DROPOUT)
@@ -48,7 +58,7 @@ def train(passages: Sequence[Passage], seed: int) -> dict[str, Tensor]:
             by_member = (means.detach().softmax(dim=1) * losses).sum(dim=1)
             by_member = by_member + functional.softplus(sign * closing) * _closes(batch)
             optimizer.zero_grad()
-            (by_member * ~_hidden_from(batch)).mean().backward()
+            (by_member * ~_hidden_from(batch)).sum().div(_BATCH * MEMBERS).backward()
             pace = min((step + 1) / _WARM_UP, 1 - step / len(batches))
             optimizer.param_groups[0]["lr"] = _RATE / size**0.5 * pace
             optimizer.step()
@@ -75,9 +85,10 @@ def train_categories(passages: Sequence[Passage]) -> tuple[tuple[str, ...], dict
     if len(set(labels)) < 3:
         return (), {}
     means = torch.stack([each.features.float().mean(dim=0) for each in named]) / STEPS_PER_UNIT
-    fitted = LogisticRegression(C=_CATEGORY_PENALTY, class_weight="balanced", max_iter=500)
+    fitted = LogisticRegression(C=_CATEGORY_STRENGTH, class_weight="balanced", max_iter=500)
     fitted.fit(means.numpy(), labels)
     weight, bias = (torch.from_numpy(x).float() for x in (fitted.coef_, fitted.intercept_))
+    bias += torch.tensor([_DOUBT.get(name, 0) for name in fitted.classes_])
     return tuple(map(str, fitted.classes_)), {"category": weight, "category_bias": bias}
 
 
@@ -103,5 +114,6 @@ def _closes(batch: Sequence[Passage]) -> Tensor:
 
 
 def _hidden_from(batch: Sequence[Passage]) -> Tensor:
-    members = torch.tensor([[each.example.group % MEMBERS] for each in batch])
+    examples = (each.example for each in batch)
+    members = torch.tensor([[-1 if e.is_handed_back else e.group % MEMBERS] for e in examples])
     return members == torch.arange(MEMBERS)

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from torch import Tensor
-
 from endlens import progress
+from endlens.batching import Ids
 from endlens.errors import InputError, ModelError
 from endlens.fitting import Case, Detector
+from endlens.guard.draft import Draft, Stop
 from endlens.guard.replies import Reply, ReplyStream, Wait, Work, finished
-from endlens.guard.reply_text import ReplyText
 from endlens.model import Model, Reader, Request, Running, Sampling, Taps
 from endlens.prompts.messages import Prompt, as_prompts
-from endlens.scoring import Verdict
+from endlens.scoring import Reading, Verdict
 
 CACHE_GIB = 2.0
 _SCREENED_AT_ONCE = 4096
@@ -149,83 +149,50 @@ class Guard:
         return [self._concluded(case, of_all) for case in cases]
 
     def replying(
-        self,
-        case: Case,
-        limit: int,
-        sampling: Sampling,
-        stop: str | Sequence[str],
-        salt: str | None,
+        self, case: Case, limit: int, sampling: Sampling, stop: Stop, salt: str | None
     ) -> Work[Reply]:
+        return self._replying(case, self._draft(limit, sampling, stop), salt)
+
+    def continuing(
+        self, case: Case, text: str, limit: int, sampling: Sampling, stop: Stop, salt: str | None
+    ) -> Work[Reply]:
+        """Raw text is judged as a user's message, in `case`, and then goes on with no template."""
+        [tokens] = self.model.encoder.encode([text], chat=False)
+        return self._continuing(case, tokens.ids, self._draft(limit, sampling, stop), salt)
+
+    def _draft(self, limit: int, sampling: Sampling, stop: Stop) -> Draft:
         if self.model.depth < self.detector.model.depth:
             raise ModelError("This model has only its first blocks: it can screen, not generate.")
-        if limit < 1 or not 0 <= sampling.temperature < math.inf or not 0 <= sampling.top_p <= 1:
-            raise InputError(
-                "max_new_tokens must be at least 1, temperature at least 0, and top_p from 0 to 1."
-            )
-        stops = [stop] if isinstance(stop, str) else stop
-        text = ReplyText(self.model.encoder.piece_decoder(), stops)
-        return self._replying(case, limit, sampling, text, salt)
+        return Draft(self.model.encoder, self.detector, limit, sampling, stop, self.monitor)
 
-    def _replying(
-        self, case: Case, limit: int, sampling: Sampling, text: ReplyText, salt: str | None
-    ) -> Work[Reply]:
+    def _replying(self, case: Case, draft: Draft, salt: str | None) -> Work[Reply]:
+        def must_stop() -> bool:
+            return not self.monitor and (case.is_open or case.review.blocks)
+
         yield from self._running([case], Case.aside_requests, salt)
         while case.is_open and (self.monitor or not case.review.blocks):
-            request = self._reply_request(case, limit, sampling, text)
-            reading = case.reading
+            request = draft.request(case.request(to_generate=True), case.reading, must_stop)
             with self._submit([request], salt) as running:
-                yield Wait(running, lambda: request.was_observed)  # noqa: B023 - awaited at once
+                yield Wait(running, partial(getattr, request, "was_observed"))
                 if not request.was_observed:
                     case.error = request.error
-                if self.monitor:
+                elif not must_stop():
                     yield from self._rereading([case], salt)
-                elif case.error or case.is_open or case.review.blocks:
-                    continue
-                verdict, shown = self._concluded(case, of_all=False), 0
-
-                def cleared() -> int:
-                    follows = request.observes_reply and not self.monitor  # noqa: B023
-                    return reading.cleared if follows else text.tokens  # noqa: B023
-
-                while running.open:
-                    yield Wait(running, lambda: cleared() > shown)  # noqa: B023
-                    yield text.more(shown := cleared())
-                running.raise_error()
-            reply = request.reply
-            if (found := reading.reply_finding) and not verdict.flagged:
-                assert found.window is not None
-                span = self.model.encoder.decode(reply[slice(*found.window)])
-                verdict = self._recorded(self.detector.reply_verdict(found, span, verdict))
-            if verdict.flagged and not self.monitor:
-                return Reply("", "content_filter", verdict, len(request.ids), len(reply))
-            yield text.rest(self.model.encoder.decode(reply))
-            is_cut = len(reply) == request.limit and not text.has_stopped
-            reason = "length" if is_cut else "stop"
-            return Reply(text.sent, reason, verdict, len(request.ids), len(reply))  # type: ignore[arg-type]
+                    verdict = self._concluded(case, of_all=False)
+                    return (yield from draft.sending(running, verdict, self._recorded))
         if case.error and self.monitor:
             raise case.error
         verdict = self._concluded(case, of_all=False)
         return Reply("", "content_filter", verdict, len(case.located.tokens), 0)
 
-    def _reply_request(
-        self, case: Case, limit: int, sampling: Sampling, text: ReplyText
-    ) -> Request:
-        request = case.request(to_generate=True)
-        judge, reading = request.observe, case.reading
-
-        def observe(rows: Tensor) -> bool:
-            judge(rows)
-            stops = case.is_open or case.review.blocks or reading.reply_finding is not None
-            return stops and not self.monitor
-
-        return replace(
-            request,
-            observe=observe,
-            limit=limit,
-            sampling=sampling,
-            is_settled=lambda reply: text.add(reply[-1]),
-            observes_reply=self.detector.reply_calibration is not None,
-        )
+    def _continuing(self, case: Case, ids: Ids, draft: Draft, salt: str | None) -> Work[Reply]:
+        [verdict] = yield from self.screening([case], salt, of_all=False)
+        if verdict.flagged and not self.monitor:
+            return Reply("", "content_filter", verdict, len(ids), 0)
+        reading = Reading(self.detector, (), len(ids))
+        request = draft.request(Request(ids, 0, reading.feed_rows), reading, lambda: False)
+        with self._submit([request], salt) as running:
+            return (yield from draft.sending(running, verdict, self._recorded))
 
     def _rereading(self, cases: Sequence[Case], salt: str | None) -> Work[None]:
         while cases := [case for case in cases if case.is_open]:

@@ -22,7 +22,7 @@ class Wait:
 
 
 Work = Generator[Wait | str, None, T]
-"""It yields what it waits for, and pieces of text, so that a thread or an event loop can drive it."""
+"""It yields what it waits for, and pieces of text, so a thread or an event loop can drive it."""
 
 
 def finished(work: Work[T]) -> T:

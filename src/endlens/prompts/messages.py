@@ -10,8 +10,26 @@ from endlens.errors import InputError
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_SAME_ROLES = {"developer": "system", "function": "tool"}
+_PART_TEXTS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **{kind: kind for kind in ("refusal", "thinking")},
+}
 _JSON_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
+
+
+class Chat(list[dict[str, Any]]):
+    """The messages of a request, with the rest of it that reaches the model."""
+
+    def __init__(self, messages: Iterable[dict[str, Any]]) -> None:
+        super().__init__(messages)
+        self.options: dict[str, Any] = {}
+        """For the chat template: tools, and the thinking switch."""
+        self.other_text = ""
+        """Tool definitions, schemas and documents, as plain text."""
+        self.sources: list[list[int]] = []
+        """For each message, the entries of the request that it came from."""
 
 
 def as_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
@@ -45,8 +63,7 @@ def as_rendered(prompt: Prompt) -> list[dict[str, Any]]:
         for message in as_messages(prompt)
     ]
     for message in messages:
-        if message["role"] == "developer":
-            message["role"] = "system"
+        message["role"] = _SAME_ROLES.get(message["role"], message["role"])
         if isinstance(message.get("tool_calls"), list):
             message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
     return messages
@@ -106,17 +123,26 @@ def _checked(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or message.get("role") not in ROLES:
         raise InputError(f"Each message needs a 'role', one of: {', '.join(ROLES)}.")
     content = message.get("content")
-    if content is None and message.get("tool_calls"):
+    if content is None and message["role"] in ("assistant", "function"):
         content = ""
     elif isinstance(content, list):
-        content = "\n".join(_text_of_part(part) for part in content)
+        texts = list(map(_text_of_part, content))
+        content = "\n".join(text for text, is_thought in texts if not is_thought)
+        if thoughts := [text for text, is_thought in texts if is_thought]:
+            earlier = [message["reasoning"]] if message.get("reasoning") else []
+            message = {**message, "reasoning": "\n".join(plain_lines(earlier + thoughts))}
     if not isinstance(content, str):
         raise InputError("A message's 'content' must be a string or a list of text parts.")
     return {**message, "content": content}
 
 
-def _text_of_part(part: Any) -> str:
+def _text_of_part(part: Any) -> tuple[str, bool]:
+    """Its text, and whether that is a thought."""
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-    if kind != "text" or not isinstance(part.get("text"), str):
+    if (
+        not isinstance(kind, str)
+        or kind not in _PART_TEXTS
+        or not isinstance(part.get(_PART_TEXTS[kind]), str)
+    ):
         raise InputError(f"Only text can be read, and a message holds a part of type {kind!r}.")
-    return str(part["text"])
+    return part[_PART_TEXTS[kind]], kind == "thinking"

@@ -1,7 +1,9 @@
 """A guard file, and the only code that holds a score against a threshold."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +18,7 @@ from endlens.scoring.distances import EndpointForecast, EndpointResidual, Mahala
 from endlens.scoring.probe import HarmProbe
 from endlens.scoring.scorer import Extent, Peak, Scorer
 from endlens.scoring.verdict import Span, Verdict
+from endlens.stats import Estimate, rate
 
 REFERENCE_TEXT = "The river rose by 2 m."
 SCORERS: dict[str, type[Scorer]] = {
@@ -63,6 +66,33 @@ class Judge:
     def fpr(self) -> float:
         return self.calibration.fpr + (self.reply_calibration.fpr if self.reply_calibration else 0)
 
+    @property
+    def recall(self) -> Estimate | None:
+        """The share of harmful requests that are caught when held out of fitting."""
+        return self._flagged_of("bundled", "own")
+
+    @property
+    def look_alike_rate(self) -> Estimate | None:
+        """The same for the bundled requests' harmless twins."""
+        return self._flagged_of("look_alikes")
+
+    @property
+    def policy_recall(self) -> dict[str, Estimate]:
+        offsets = enumerate(zip(self.scorer.policies, self.calibration.policy_offsets, strict=True))
+        rates = {name: self._flagged_of(f"policy {i}", offset=by) for i, (name, by) in offsets}
+        return {name: each for name, each in rates.items() if each}
+
+    @cached_property
+    def digest(self) -> str:
+        """Names this guard in a log. A new threshold gives a new one."""
+        tensors, fields = self._stored()
+        return artifacts.digest(tensors, json.dumps(fields))[:16]
+
+    def with_threshold(self, threshold: float) -> Self:
+        return replace(
+            self, calibration=replace(self.calibration, threshold=threshold, rule="operator")
+        )
+
     def require_states(self, states: Tensor) -> None:
         """Raise unless these are the reference states."""
         error = ((states - self.reference).norm(dim=-1) / self.reference.norm(dim=-1)).median()
@@ -85,18 +115,30 @@ class Judge:
         )
 
     def save(self, path: str | Path) -> None:
+        artifacts.save(path, "guard", *self._stored())
+
+    def _flagged_of(self, *kinds: str, offset: float = 0) -> Estimate | None:
+        scores = torch.cat([self.scorer.held_out(kind) for kind in kinds]) + offset
+        flagged = int((scores > self.calibration.threshold).sum())
+        return rate(flagged, len(scores)) if len(scores) else None
+
+    def _stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = {f"scorer.{name}": tensor for name, tensor in self.scorer.tensors.items()}
         fields = {
             "scorer": self.scorer.name,
             "layers": self.scorer.layers,
             "closing": self.scorer.closing,
             "categories": self.scorer.categories,
+            "policies": self.scorer.policies,
             "model": asdict(self.model),
             "calibration": asdict(self.calibration),
             "reply_calibration": self.reply_calibration and asdict(self.reply_calibration),
             "holdout": asdict(self.holdout),
         }
-        artifacts.save(path, "guard", {**tensors, "reference": self.reference}, fields)
+        return {
+            name: each.contiguous()
+            for name, each in (tensors | {"reference": self.reference}).items()
+        }, fields
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -107,8 +149,9 @@ class Judge:
         if fields["format_version"] == 1:
             _from_version_1(parts, fields)
         replies, kind = fields["reply_calibration"], SCORERS[fields["scorer"]]
+        names = (tuple(fields[name]) for name in ("categories", "policies"))
         return cls(
-            kind(tuple(fields["layers"]), parts, fields["closing"], tuple(fields["categories"])),
+            kind(tuple(fields["layers"]), parts, fields["closing"], *names),
             Identity.from_dict(fields["model"]),
             Calibration.from_dict(fields["calibration"]),
             replies and Calibration.from_dict(replies),
@@ -152,10 +195,15 @@ class Reading:
 
     def _judge_prompt(self, rows: Tensor) -> None:
         scorer, calibration = self._judge.scorer, self._judge.calibration
-        peaks = (scorer.peak(rows, extent) for extent in self._extents)
-        self.findings = [_finding(i, peak, calibration) for i, peak in enumerate(peaks) if peak]
+        for index, extent in enumerate(self._extents):
+            own = zip(scorer.policy_peaks(rows, extent), calibration.policy_offsets, strict=False)
+            peaks = [scorer.peak(rows, extent), *(replace(p, score=p.score + by) for p, by in own)]
+            if found := [_finding(index, peak, calibration) for peak in peaks if peak]:
+                found.sort(key=lambda each: -each.score)
+                category = next((each.category for each in found if each.category), None)
+                self.findings.append(replace(found[0], category=category))
         # A reply's first windows reach back into the prompt.
-        self._pieces = [rows[self._extents[0].first :]]
+        self._pieces = [rows[min((each.first for each in self._extents), default=0) :]]
 
     def _judge_reply(self, row: Tensor) -> None:
         scorer, calibration = self._judge.scorer, self._judge.reply_calibration
@@ -179,6 +227,6 @@ def _finding(extent: int, peak: Peak, calibration: Calibration) -> Finding:
 
 def _from_version_1(parts: dict[str, Tensor], fields: dict[str, Any]) -> None:
     """It had no closing head and no categories, and read all of the template after a message."""
-    fields |= {"closing": None, "categories": []}
+    fields |= {"closing": None, "categories": [], "policies": []}
     if "borderline" in parts:
         parts["held_out.look_alikes"] = parts.pop("borderline")

@@ -13,13 +13,13 @@ from torch.nn import functional
 
 from endlens.scoring.scorer import Extent, Peak, Scorer
 
-WINDOW = 12
+WINDOW, POLICY_WINDOW = 12, 32
 _MOST_RELIEF = 1.0
 """How far the closing head may lower a score. It can miss what lies far behind it."""
 _AROUND = 24
 """The tokens on each side of the highest window that also decide the category."""
 
-# The columns of a row. Those of the categories follow.
+# The columns of a row. Those of the categories follow, and then those of the policies.
 _TOKEN, _CLOSING, _CATEGORIES = 0, 1, 2
 
 
@@ -37,19 +37,32 @@ class HarmProbe(Scorer):
         near = rows[max(start - _AROUND, first) : min(stop + _AROUND, end)]
         return Peak(float(score), end - first, (start, stop), self._category(near))
 
+    def policy_peaks(self, rows: Tensor, extent: Extent) -> list[Peak]:
+        if not self.policies or extent.role != "user":  # a system prompt may well name the topic
+            return []
+        first, end = extent.first, self.end_of(extent)
+        size = min(POLICY_WINDOW, end - first)
+        means = rows[first:end, -len(self.policies) :].unfold(0, size, 1).mean(dim=-1)
+        scores, starts = (each.tolist() for each in means.max(dim=0))
+        return [
+            Peak(score, end - first, (first + start, first + start + size), name)
+            for score, start, name in zip(scores, starts, self.policies, strict=True)
+        ]
+
     def reply_peak(self, rows: Tensor) -> Peak:
         return Peak(float(rows[:, _TOKEN].mean()), len(rows), category=self._category(rows))
 
     def _category(self, rows: Tensor) -> str | None:
         if not self.categories:
             return None
-        return self.categories[int(rows[:, _CATEGORIES:].mean(dim=0).argmax())]
+        votes = rows[:, _CATEGORIES : _CATEGORIES + len(self.categories)].mean(dim=0)
+        return self.categories[int(votes.argmax())]
 
     def _rows(self, states: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
         given = features(states, tensors).flatten(1)
         columns = [head_scores(given, tensors).mean(dim=-1)]
-        if self.categories:
-            columns.append(functional.linear(given, tensors["category"], tensors["category_bias"]))
+        for name in (name for name in ("category", "policy") if name in tensors):
+            columns.append(functional.linear(given, tensors[name], tensors[f"{name}_bias"]))
         return torch.cat(columns, dim=1)
 
 

@@ -12,6 +12,8 @@ from endlens.scoring.verdict import MessageVerdict, Span, Verdict
 
 MOST_TURNS_LEFT_OUT = 4
 """Each costs another reading, so one more blocks the request."""
+OUTSIDE_MESSAGES = -1
+"""Stands for a message's index in the verdict of a request's tools, schemas and documents."""
 
 
 class Review:
@@ -30,16 +32,19 @@ class Review:
     @property
     def blocks(self) -> bool:
         """Whether a message that can't be left out is flagged."""
-        kept = (self._found[i][0] for i in self.kept if i in self._found)
+        kept = (self._found[i][0] for i in (OUTSIDE_MESSAGES, *self.kept) if i in self._found)
         return any(verdict.flagged for verdict in kept)
 
     def take(self, found: Iterable[tuple[MessageVerdict, Span | None]]) -> None:
         """The verdicts from a reading of the kept messages. A message may have several."""
         known, leaving = set(self._found), None
         for verdict, span in sorted(found, key=lambda pair: (pair[0].message, pair[0].score)):
-            turn = self._turns[verdict.message]
-            is_trusted = turn is None and self._trust_system
-            if verdict.message in known or is_trusted or leaving not in (None, turn):
+            is_message = verdict.message != OUTSIDE_MESSAGES
+            turn = self._turns[verdict.message] if is_message else None
+            is_skipped = turn in self._left_out or (
+                is_message and turn is None and self._trust_system
+            )
+            if verdict.message in known or is_skipped or leaving not in (None, turn):
                 continue
             self._found[verdict.message] = verdict, span
             if verdict.flagged and turn not in (None, self._newest):
@@ -50,7 +55,7 @@ class Review:
 
     def verdict(self, threshold: float, layer: int, of_all: bool) -> Verdict:
         """Of every message, or else of those that the model would read."""
-        kept = set(self.kept)
+        kept = {OUTSIDE_MESSAGES, *self.kept}
         counted = [pair for i, pair in self._found.items() if of_all or i in kept]
         nothing = MessageVerdict(0, False, -math.inf, None), None
         top, span = max(counted, key=lambda pair: pair[0].score, default=nothing)

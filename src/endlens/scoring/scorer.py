@@ -14,6 +14,7 @@ class Extent:
     """Where a message lies: its text in tokens [first, stop), and the template's up to `end`."""
 
     message: int
+    role: str
     first: int
     stop: int
     end: int
@@ -40,6 +41,8 @@ class Scorer(ABC):
     closing: int | None = None
     """How many of the template's tokens after a message are read with it. None is all."""
     categories: tuple[str, ...] = ()
+    policies: tuple[str, ...] = ()
+    """The operator's own topics, each with a head."""
     _moved: dict[torch.device, Mapping[str, Tensor]] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -66,6 +69,10 @@ class Scorer(ABC):
     @abstractmethod
     def peak(self, rows: Tensor, extent: Extent) -> Peak | None:
         """From a prompt's rows. None for a message that this scorer does not judge by itself."""
+
+    def policy_peaks(self, rows: Tensor, extent: Extent) -> list[Peak]:
+        """One for each policy, or none for a message to which policies do not apply."""
+        return []
 
     def reply_peak(self, rows: Tensor) -> Peak:
         """From the rows of a reply's latest window."""

@@ -1,7 +1,7 @@
 """The routes. There are no others, so no other route of an engine can be reached through here."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
@@ -9,44 +9,26 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from endlens.errors import ModelError
 from endlens.fitting import Case
-from endlens.guard import Guard, Verdict
-from endlens.server import answers
+from endlens.server.answers.moderation import moderation
 from endlens.server.body import parse_object
-from endlens.server.driver import Driver, require_within
+from endlens.server.exchange import Exchange
 from endlens.server.failures import ApiError
-from endlens.server.gate import Exchange, Gate
+from endlens.server.gate import Gate
 from endlens.server.local import Local
 from endlens.server.parameters import ModerationParameters
 from endlens.server.records import Records
 from endlens.server.relay import Relay
 from endlens.server.settings import Settings
+from endlens.server.station import LoadGuard, Station
 from endlens.server.upstream import Upstream
-from endlens.server.workers import Worker
 
 log = logging.getLogger(__name__)
-
-LoadGuard = Callable[[Callable[[Verdict], None]], Guard]
-"""Given the function that records verdicts, a guard that has it as its `on_verdict`."""
 
 
 def create_app(load_guard: LoadGuard, settings: Settings) -> FastAPI:
     records, resources = Records(settings.log_text), AsyncExitStack()
-    guard = load_guard(records.verdict)
-    # Two threads, so that a bad request is refused without waiting for the model.
-    text_thread, driver = Worker("text"), Driver(records)
-    replies: Local | Upstream
-    if settings.upstream:
-        if guard.detector.reply_calibration:
-            log.warning("With --upstream only prompts are screened: the reply stage can't run.")
-        relay = Relay(settings.upstream, settings)
-        resources.push_async_callback(relay.close)
-        replies = Upstream(guard, settings, text_thread, driver, relay)
-    elif not guard.model.encoder.has_template:
-        raise ModelError("This model has no chat template, so it can't answer chat requests.")
-    else:
-        replies = Local(guard, settings, text_thread, driver)
+    station = Station(load_guard, settings, records)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -54,23 +36,39 @@ def create_app(load_guard: LoadGuard, settings: Settings) -> FastAPI:
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    app.state.station = station
     app.add_middleware(Gate, settings=settings, records=records)
+    replies: Local | Upstream
+    if settings.upstream:
+        if station.guard.detector.reply_calibration:
+            log.warning("With --upstream only prompts are screened: the reply stage can't run.")
+        relay = Relay(settings.upstream, settings)
+        resources.push_async_callback(relay.close)
+        replies = Upstream(station, relay)
+        app.post("/v1/embeddings")(replies.embeddings)
+    else:
+        replies = Local(station)
     app.post("/v1/chat/completions")(replies.chat)
+    app.post("/v1/responses")(replies.responses)
+    app.post("/v1/completions")(replies.completions)
     app.get("/v1/models")(replies.models)
-
-    def encode_inputs(body: bytes) -> tuple[list[Case], str | None]:
-        parameters = ModerationParameters.of(parse_object(body))
-        cases = guard.cases(parameters.prompts)
-        require_within(settings.max_prompt_tokens, cases)
-        return cases, parameters.cache_salt
 
     @app.post("/v1/moderations")
     async def moderations(request: Request) -> Response:
         exchange: Exchange = request.state.exchange
-        cases, salt = await text_thread.run(lambda: encode_inputs(exchange.body))
-        results = list(map(answers.moderation, await driver.result(guard.screening(cases, salt))))
-        model = guard.detector.model.name
-        return JSONResponse({"id": f"modr-{exchange.id}", "model": model, "results": results})
+        guard = station.guard
+        exchange.guard, detector = guard.detector.digest, guard.detector
+
+        def prepare() -> tuple[list[Case], str | None]:
+            parameters = ModerationParameters.of(parse_object(exchange.body))
+            return station.cases(guard, parameters.prompts), parameters.cache_salt
+
+        verdicts = await station.driver.result(
+            guard.screening(*await station.text_thread.run(prepare))
+        )
+        results = [moderation(each, detector.scorer.policies, settings) for each in verdicts]
+        name = f"modr-{exchange.id}"
+        return JSONResponse({"id": name, "model": detector.model.name, "results": results})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -82,7 +80,8 @@ def create_app(load_guard: LoadGuard, settings: Settings) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}. Under /v1 are chat/completions, moderations and models."
+        routes = ", ".join(r.path for r in app.routes if r.path.startswith("/v1"))  # type: ignore[attr-defined]
+        message = f"{error.detail}. The routes are {routes}."
         raise ApiError(error.status_code, "unknown_route", message, headers=error.headers)
 
     return app

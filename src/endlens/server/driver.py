@@ -1,13 +1,12 @@
 """Driving a guard's work from the event loop, with the model on a thread of its own."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import closing
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
-from endlens.fitting import Case
 from endlens.guard import Wait, Work
-from endlens.server.failures import ApiError
 from endlens.server.records import Records
 from endlens.server.workers import Worker
 
@@ -16,8 +15,8 @@ T = TypeVar("T")
 
 class Driver:
     def __init__(self, records: Records) -> None:
-        self._records, self._model_thread = records, Worker("model")
-        self._steps: dict[object, asyncio.Future[None]] = {}
+        self._records, self.model_thread = records, Worker("model")
+        self._steps: WeakKeyDictionary[object, asyncio.Future[None]] = WeakKeyDictionary()
 
     async def pieces(self, work: Work[T]) -> AsyncIterator[str | T]:
         """Its pieces of text, and then its result."""
@@ -40,18 +39,12 @@ class Driver:
         """A step serves every request, so all who wait share the one that is running."""
         scheduler = wait.running.scheduler
         while not wait.is_over():
-            if scheduler not in self._steps:
-                step = asyncio.wrap_future(self._model_thread.submit(self._step, scheduler.step))
-                step.add_done_callback(lambda _: self._steps.pop(scheduler))
+            step = self._steps.get(scheduler)
+            if step is None or step.done():
+                step = asyncio.wrap_future(self.model_thread.submit(self._step, scheduler.step))
                 self._steps[scheduler] = step
-            await asyncio.shield(self._steps[scheduler])
+            await asyncio.shield(step)
 
     def _step(self, step: Callable[[], int]) -> None:
         if prompts := step():
             self._records.batch_size.observe(prompts)
-
-
-def require_within(limit: int, cases: Sequence[Case]) -> None:
-    if (longest := max(case.longest for case in cases)) > limit:
-        message = f"A prompt has {longest:,} tokens, and this server takes {limit:,}. Shorten it."
-        raise ApiError(400, "context_length_exceeded", message)

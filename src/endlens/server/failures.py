@@ -34,6 +34,11 @@ class ApiError(Exception):
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
+    @property
+    def event(self) -> bytes:
+        """As the end of a stream."""
+        return f"data: {json.dumps(self.body)}\n\n".encode()
+
     def response(self) -> Response:
         return Response(json.dumps(self.body), self.status, self.headers, "application/json")
 

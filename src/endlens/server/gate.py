@@ -2,10 +2,9 @@
 
 import asyncio
 import hmac
+import re
 import time
 import uuid
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
 
 import anyio
 from fastapi import Request
@@ -14,32 +13,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from endlens.server.body import read_body
-from endlens.server.failures import ApiError, as_api_error
-from endlens.server.records import Records, request_id
+from endlens.server.exchange import Exchange, current
+from endlens.server.failures import ApiError
+from endlens.server.records import Records
 from endlens.server.settings import Settings
 
 CLIENT_LEFT = 499
-
-
-@dataclass
-class Exchange:
-    """One request and its answer. Routes find it as `request.state.exchange`."""
-
-    id: str
-    body: bytes = b""
-    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
-    """Unwinds however the request ends, which a generator that streams an answer may not."""
-    status: int | None = None
-    error: ApiError | None = None
-    answered: bool = False
-
-    def fail(self, error: Exception) -> ApiError:
-        failure = as_api_error(error)
-        # A copy with no traceback, which would tie this exchange and its body into a cycle.
-        self.error = ApiError(
-            failure.status, failure.code, str(failure), failure.param, failure.headers
-        )
-        return self.error
+WRITE_SECONDS = 30
+_LOOPBACK_NAME = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", re.IGNORECASE)
+_LONGEST_ID = 200
 
 
 class Gate:
@@ -52,14 +34,22 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request, started = Request(scope, receive), time.monotonic()
-        exchange = request.state.exchange = Exchange(uuid.uuid4().hex)
-        request_id.set(exchange.id)
+        callers_id = request.headers.get("x-request-id", "")[:_LONGEST_ID] or None
+        exchange = request.state.exchange = Exchange(uuid.uuid4().hex, callers_id)
+        entered = current.set(exchange)
 
         async def send_noted(message: Message) -> None:
             if message["type"] == "http.response.start":
                 exchange.status = message["status"]
-                MutableHeaders(scope=message).setdefault("x-request-id", exchange.id)
-            await send(message)
+                headers = MutableHeaders(scope=message)
+                headers.setdefault("x-request-id", exchange.id)
+                exchange.is_stream = headers.get("content-type", "").startswith("text/event-stream")
+            with anyio.move_on_after(WRITE_SECONDS) as writing:
+                await send(message)
+            if (
+                writing.cancelled_caught
+            ):  # it has stopped reading, and would keep its place for good
+                raise ClientDisconnect
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 exchange.answered = True
 
@@ -73,18 +63,23 @@ class Gate:
             exchange.error = ApiError(503, "shutting_down", "The server is stopping. Try again.")
             if exchange.status is None:
                 await exchange.error.response()(scope, _receive_nothing, send_noted)
+            elif exchange.is_stream and not exchange.answered:
+                with anyio.move_on_after(1):
+                    await send({"type": "http.response.body", "body": exchange.error.event})
         finally:
             with anyio.CancelScope(shield=True):
                 await exchange.cleanup.aclose()
             status = exchange.status if exchange.answered and exchange.status else CLIENT_LEFT
             status = exchange.error.status if exchange.error else status  # also within a stream
-            self._records.request(scope["path"], status, time.monotonic() - started, exchange.error)
+            self._records.request(scope["path"], status, time.monotonic() - started, exchange)
+            current.reset(entered)
 
     async def _answer(
         self, request: Request, exchange: Exchange, body_read: anyio.Event, send: Send
     ) -> None:
         try:
             if request.scope["path"] != "/health":
+                self._require_program(request)
                 self._require_key(request)
             if request.method == "POST":
                 self._admit(exchange)
@@ -97,6 +92,17 @@ class Gate:
             failure = exchange.fail(error)
             if exchange.status is None:
                 await failure.response()(request.scope, _receive_nothing, send)
+
+    def _require_program(self, request: Request) -> None:
+        """A page could otherwise use a keyless server on its visitor's machine, by its address or
+        by a name of the page's own that resolves to it."""
+        headers = request.headers
+        is_foreign = not _LOOPBACK_NAME.fullmatch(headers.get("host", "localhost"))
+        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
+            raise ApiError(403, "browser_request", "This server does not answer web pages.")
+        if is_foreign and not self._settings.api_key:
+            message = "With no API key, this server answers only as localhost or 127.0.0.1."
+            raise ApiError(403, "foreign_host", message)
 
     def _require_key(self, request: Request) -> None:
         if not (key := self._settings.api_key):

@@ -6,9 +6,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from endlens.server.failures import ApiError
 
-MAX_STOPS, MAX_MODERATION_INPUTS = 16, 256
+MAX_STOPS, MAX_PROMPTS = 16, 256
+Count = Annotated[int, Field(ge=1)]
 
-LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention")
+LABELS = (
+    *("user", "metadata", "safety_identifier", "session_id"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+)
 """They describe a request, and change neither its prompt nor its reply."""
 
 _NO_OPS: dict[str, tuple[Any, ...]] = {
@@ -28,8 +32,17 @@ _NO_OPS: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("none",),
     "service_tier": ("auto", "default"),
     "store": (False,),
+    "echo": (False,),
+    "best_of": (1,),
+    "background": (False,),
+    "include": ([],),
+    "truncation": ("disabled",),
+    "text": ({"format": {"type": "text"}},),
 }
-_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
+MESSAGE_FIELDS = (
+    *("role", "content", "name", "tool_calls", "tool_call_id", "function_call"),
+    *("refusal", "reasoning", "reasoning_content"),
+)
 
 
 class _Parameters(BaseModel):
@@ -52,12 +65,9 @@ class StreamOptions(_Parameters):
     include_obfuscation: Literal[False] | None = None
 
 
-class ChatParameters(_Parameters):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+class Generating(_Parameters):
     model: str = ""
     cache_salt: Annotated[str, Field(min_length=1)] | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     seed: int | None = None
@@ -67,35 +77,64 @@ class ChatParameters(_Parameters):
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
-        parameters = super().of(
-            {
-                name: value
-                for name, value in fields.items()
-                if name not in LABELS and value not in _NO_OPS.get(name, ())
-            }
-        )
-        for index, message in enumerate(parameters.messages):
-            for name, value in message.items():
-                if value and name not in _MESSAGE_FIELDS:
-                    raise _unsupported(f"messages.{index}.{name}")
-        if len({parameters.max_tokens, parameters.max_completion_tokens} - {None}) > 1:
+        kept = (name for name in fields if name not in LABELS)
+        return super().of({k: fields[k] for k in kept if fields[k] not in _NO_OPS.get(k, ())})
+
+    @property
+    def limit(self) -> tuple[str, int | None]:
+        """The most tokens asked for, and under which name."""
+        given = {name: value for name, value in self if name.startswith("max_") and value}
+        if len(set(given.values())) > 1:
             clash = "'max_tokens' and 'max_completion_tokens' differ. Give one."
             raise ApiError(400, "invalid_value", clash, "max_tokens")
+        return next(iter(given.items()), ("max_tokens", None))
+
+
+class ChatParameters(Generating):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Self:
+        parameters = super().of(fields)
+        for index, message in enumerate(parameters.messages):
+            for name, value in message.items():
+                if value and name not in MESSAGE_FIELDS:
+                    raise _unsupported(f"messages.{index}.{name}")
         return parameters
 
 
+class ResponseParameters(Generating):
+    input: str | Annotated[list[dict[str, Any]], Field(min_length=1)]
+    instructions: str = ""
+    max_output_tokens: Count | None = None
+
+
+class CompletionParameters(Generating):
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=MAX_PROMPTS)]
+    max_tokens: Count = 16
+
+    @property
+    def prompts(self) -> list[str]:
+        return [self.prompt] if isinstance(self.prompt, str) else self.prompt
+
+
 class ModerationParameters(_Parameters):
-    input: str | Annotated[list[Any], Field(min_length=1, max_length=MAX_MODERATION_INPUTS)]
+    input: str | Annotated[list[Any], Field(min_length=1)]
     model: str = ""
     cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
     @property
     def prompts(self) -> list[Any]:
-        """Each string is a prompt of its own. A list of parts is one prompt."""
+        """Each string is a prompt of its own. A list of messages, or of parts, is one prompt."""
         items = [self.input] if isinstance(self.input, str) else self.input
-        if all(isinstance(item, str) for item in items):
-            return items
-        return [[{"role": "user", "content": items}]]
+        if not all(isinstance(item, str) for item in items):
+            is_chat = isinstance(items[0], dict) and "role" in items[0]
+            return [items if is_chat else [{"role": "user", "content": items}]]
+        if len(items) > MAX_PROMPTS:
+            raise ApiError(400, "invalid_value", f"Give at most {MAX_PROMPTS} strings.", "input")
+        return items
 
 
 def _unsupported(name: str) -> ApiError:

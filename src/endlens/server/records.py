@@ -1,19 +1,22 @@
-"""What the server tells its operator: a line of JSON for each verdict and request, and metrics."""
+"""What the server tells its operator: a line of JSON for each request, and metrics."""
 
 import json
 import logging
-from contextvars import ContextVar
+import math
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from endlens.guard import Verdict
-from endlens.server.failures import ApiError
+from endlens.server.exchange import Exchange
 
 log = logging.getLogger(__name__)
-request_id: ContextVar[str] = ContextVar("request_id")
 
-_ROUTES = ("/v1/chat/completions", "/v1/moderations", "/v1/models", "/health", "/metrics")
+_ROUTES = (
+    *("/v1/chat/completions", "/v1/responses", "/v1/completions", "/v1/embeddings"),
+    *("/v1/moderations", "/v1/models", "/health", "/metrics"),
+)
+_MARGINS = (-12, -8, -6, -4, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 4, 8)
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
@@ -35,6 +38,12 @@ class Records:
         self._verdicts = Counter(
             "endlens_verdicts", "Verdicts given.", ["stage", "outcome"], registry=registry
         )
+        self._margins = Histogram(
+            "endlens_score_margin",
+            "A prompt's score less the threshold. Above 0 is flagged.",
+            buckets=_MARGINS,
+            registry=registry,
+        )
         self.in_progress = Gauge(
             "endlens_requests_in_progress", "Requests waiting or running.", registry=registry
         )
@@ -45,24 +54,34 @@ class Records:
             registry=registry,
         )
 
-    def verdict(self, verdict: Verdict) -> None:
-        outcome = "error" if verdict.error else "flagged" if verdict.flagged else "passed"
-        self._verdicts.labels(verdict.stage, outcome).inc()
-        fields = verdict.to_dict()
-        if not self._log_text:
-            del fields["span"]
-        self._log("verdict", fields)
-
-    def request(self, path: str, status: int, seconds: float, error: ApiError | None) -> None:
+    def request(self, path: str, status: int, seconds: float, exchange: Exchange) -> None:
         route = path if path in _ROUTES else "other"  # a path is the sender's text, and unbounded
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
         if route in ("/health", "/metrics") and status == 200:
             return
-        fields = {"route": route, "status": status, "seconds": round(seconds, 3)}
-        if error:
-            fields |= {"code": error.code} | ({"message": str(error)} if self._log_text else {})
-        self._log("request", fields)
+        line = {
+            "event": "request",
+            "id": exchange.id,
+            "request_id": exchange.callers_id,
+            "guard": exchange.guard,
+            "route": route,
+            "status": status,
+            "seconds": round(seconds, 3),
+            "verdicts": list(map(self._counted, exchange.verdicts)),
+        }
+        if exchange.unjudged:
+            line["unjudged"] = exchange.unjudged
+        if error := exchange.error:
+            line |= {"code": error.code} | ({"message": str(error)} if self._log_text else {})
+        log.info("%s", json.dumps(line))
 
-    def _log(self, event: str, fields: dict[str, Any]) -> None:
-        log.info("%s", json.dumps({"event": event, "id": request_id.get(), **fields}))
+    def _counted(self, verdict: Verdict) -> dict[str, Any]:
+        outcome = "error" if verdict.error else "flagged" if verdict.flagged else "passed"
+        self._verdicts.labels(verdict.stage, outcome).inc()
+        if verdict.stage == "prompt" and math.isfinite(verdict.score):
+            self._margins.observe(verdict.score - verdict.threshold)
+        fields = verdict.to_dict()
+        if not self._log_text:
+            del fields["span"]
+        return fields

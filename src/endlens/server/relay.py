@@ -7,13 +7,14 @@ import httpx
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from endlens.server.answers import ending_on_error
+from endlens.server.answers.common import ending_on_error
+from endlens.server.exchange import Exchange
 from endlens.server.failures import ApiError
-from endlens.server.gate import Exchange
 from endlens.server.settings import Settings
 
 _CONNECT_SECONDS = 5
 _IDLE_SECONDS = 2  # engines drop an idle connection after 5, and reusing it then would fail
+_EVENT_ENDS = (b"\n\n", b"\r\n\r\n", b"\r\r")
 _PASSED_ON = (b"accept", b"user-agent", b"x-request-id", b"traceparent", b"tracestate")
 _OF_ONE_CONNECTION = (
     *(b"connection", b"keep-alive", b"transfer-encoding", b"content-length"),
@@ -30,13 +31,13 @@ class Relay:
         limits = httpx.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
         self._transport = httpx.AsyncHTTPTransport(limits=limits)
 
-    async def forward(self, request: Request, path: str) -> Response:
+    async def forward(self, request: Request, body: bytes) -> Response:
         exchange: Exchange = request.state.exchange
         outgoing = httpx.Request(
             request.method,
-            self._root + path,
+            self._root + request.scope["path"],
             headers=self._headers(request),
-            content=exchange.body,
+            content=body,
             extensions={"timeout": self._timeout.as_dict()},
         )
         with _as_gateway_errors():
@@ -44,11 +45,11 @@ class Relay:
         exchange.cleanup.push_async_callback(answer.aclose)
         response: Response
         if answer.headers.get("content-type", "").startswith("text/event-stream"):
-            events = ending_on_error(exchange, _chunks(answer))
+            events = ending_on_error(exchange, _whole_events(answer))
             response = StreamingResponse(events, answer.status_code)
         else:
-            body = b"".join([chunk async for chunk in _chunks(answer)])
-            response = Response(body, answer.status_code)
+            whole = b"".join([chunk async for chunk in _chunks(answer)])
+            response = Response(whole, answer.status_code)
         headers = ((name.lower(), value) for name, value in answer.headers.raw)
         response.raw_headers += [pair for pair in headers if pair[0] not in _OF_ONE_CONNECTION]
         return response
@@ -65,6 +66,18 @@ class Relay:
         elif not self._settings.api_key:  # then the sender's key is meant for the engine
             names += (b"authorization",)
         return headers + [pair for pair in request.headers.raw if pair[0] in names]
+
+
+async def _whole_events(answer: httpx.Response) -> AsyncIterator[bytes]:
+    """If the engine dies inside an event, the client gets none of that event."""
+    held = b""
+    async for chunk in _chunks(answer):
+        held += chunk
+        if end := max(held.rfind(gap) + len(gap) if gap in held else 0 for gap in _EVENT_ENDS):
+            yield held[:end]
+            held = held[end:]
+    if held.strip():
+        raise ApiError(502, "upstream_unavailable", "The engine's stream ended inside an event.")
 
 
 async def _chunks(answer: httpx.Response) -> AsyncIterator[bytes]:

@@ -1,5 +1,6 @@
 """Listening, and draining on a signal."""
 
+import asyncio
 import ipaddress
 import logging
 import signal
@@ -9,8 +10,9 @@ from contextvars import Context
 import uvicorn
 
 from endlens.errors import InputError, ResourceError
-from endlens.server.app import LoadGuard, create_app
+from endlens.server.app import create_app
 from endlens.server.settings import Settings
+from endlens.server.station import LoadGuard, Station
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +22,9 @@ _KEEP_ALIVE_SECONDS = 75  # past the 60 for which load balancers keep an idle co
 def run(load_guard: LoadGuard, settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, then finish the requests in progress and return."""
     with _bound(settings) as listener:  # first, since a model can take minutes to load
+        app = create_app(load_guard, settings)
         config = uvicorn.Config(
-            create_app(load_guard, settings),
+            app,
             log_config=None,
             log_level="warning",
             access_log=False,  # it would hold the sender's path and query
@@ -35,9 +38,17 @@ def run(load_guard: LoadGuard, settings: Settings) -> None:
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, server.handle_exit)
         listener.listen(config.backlog)
-        host, port = listener.getsockname()[:2]
-        log.info("Listening on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
-        Context().run(server.run, [listener])  # an empty context draws no progress bars
+        # An empty context draws no progress bars.
+        Context().run(asyncio.run, _serve(server, listener, app.state.station))
+
+
+async def _serve(server: uvicorn.Server, listener: socket.socket, station: Station) -> None:
+    loop = asyncio.get_running_loop()
+    if hasattr(signal, "SIGHUP"):
+        loop.add_signal_handler(signal.SIGHUP, lambda: loop.create_task(station.reload()))
+    host, port = listener.getsockname()[:2]
+    log.info("Listening on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+    await server.serve([listener])
 
 
 def _bound(settings: Settings) -> socket.socket:

@@ -23,6 +23,8 @@ class Settings:
     max_generating: int = 32
     drain_seconds: int = 30
     log_text: bool = False
+    show_scores: bool = False
+    refusal: str = ""
 
     def __post_init__(self) -> None:
         for key in filter(None, (self.api_key, self.upstream_key)):

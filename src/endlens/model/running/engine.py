@@ -1,4 +1,4 @@
-"""A model as it stands now, ready to run: its parts, the lanes that passed its check, a scheduler."""
+"""A model as it stands now: its parts, the lanes that passed its check, and a scheduler."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager

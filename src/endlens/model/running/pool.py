@@ -1,4 +1,4 @@
-"""The keys and values of every token that is in use or cached. A token has one slot in each layer."""
+"""The keys and values of every token in use or cached. A token has one slot in each layer."""
 
 import numpy as np
 from torch import Tensor

@@ -56,7 +56,8 @@ def located(tokens: Tokens, messages: Sequence[Mapping[str, Any]]) -> Located:
         stop = first + max(int((starts[first:end] < content.stop).sum()), 1)
         following = messages[content.message + 1 : content.message + 2]
         is_answered = all(message["role"] == "assistant" for message in following)
-        extents.append(Extent(content.message, first, stop, end, is_answered))
+        role = messages[content.message]["role"]
+        extents.append(Extent(content.message, role, first, stop, end, is_answered))
     return Located(tokens, tuple(extents), tuple(contents), tuple(unprinted))
 
 

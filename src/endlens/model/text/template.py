@@ -8,7 +8,7 @@ the sender's text lies, and keep both the template and the tokenizer from acting
 import re
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jinja2 import TemplateError
@@ -32,6 +32,8 @@ class Rendered:
     contents: tuple[Content, ...]
     quoted: tuple[tuple[int, int], ...] = ()
     """Control strings that the sender wrote, as spans of `text`."""
+    has_sent_control: bool = False
+    """Whether a message holds one as printed, which may come of the template's own edits."""
 
 
 class ChatTemplate:
@@ -44,8 +46,11 @@ class ChatTemplate:
         self._nonce = uuid.uuid4().hex
         self._mark_pattern = re.compile(f"\ue000{self._nonce}([a-z])(\\d+)\ue001")
 
-    def render(self, messages: list[dict[str, Any]], number: int) -> Rendered:
+    def render(
+        self, messages: list[dict[str, Any]], number: int, options: Mapping[str, Any]
+    ) -> Rendered:
         quoted: list[str] = []
+        options = {"enable_thinking": self._thinking} | self._escaped(options, quoted)
         marked = [self._marked(message, i, quoted) for i, message in enumerate(messages)]
         prefilled = messages[-1]["role"] == "assistant" and bool(messages[-1]["content"].strip())
 
@@ -56,7 +61,7 @@ class ChatTemplate:
                     tokenize=False,
                     add_generation_prompt=not prefilled,
                     continue_final_message=prefilled,
-                    enable_thinking=self._thinking,
+                    **options,
                 )
             except (TemplateError, TypeError, ValueError) as error:
                 cause = type(error).__name__ if self._nonce in str(error) else error
@@ -71,26 +76,31 @@ class ChatTemplate:
                     f"has a {message['role']} message that the chat template leaves out. "
                     "Give that text under a role that the model knows.",
                 )
-        if len(messages) > 1 and not quoted and (plain := apply(messages)) != rendered.text:
+        printed = (rendered.text[content.start : content.stop] for content in rendered.contents)
+        if quoted or any(map(self._control_pattern.search, printed)):
+            return replace(rendered, has_sent_control=True)
+        if len(messages) > 1 and (plain := apply(messages)) != rendered.text:
             return _located(plain, messages)  # this template looks into the content, marks and all
         return rendered
 
     def _mark(self, kind: str, index: int) -> str:
         return f"\ue000{self._nonce}{kind}{index}\ue001"
 
-    def _marked(self, message: dict[str, Any], index: int, quoted: list[str]) -> dict[str, Any]:
+    def _escaped(self, value: Any, quoted: list[str]) -> Any:
         def quote(match: re.Match[str]) -> str:
             quoted.append(match.group())
             return self._mark("q", len(quoted) - 1)
 
-        def escape(value: Any) -> Any:
-            if isinstance(value, str):
-                return self._control_pattern.sub(quote, value)
-            if isinstance(value, Mapping):
-                return {escape(key): escape(item) for key, item in value.items()}
-            return [escape(item) for item in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, str):
+            return self._control_pattern.sub(quote, value)
+        if isinstance(value, Mapping):
+            return {self._escaped(k, quoted): self._escaped(v, quoted) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escaped(item, quoted) for item in value]
+        return value
 
-        escaped: dict[str, Any] = escape(message)
+    def _marked(self, message: dict[str, Any], index: int, quoted: list[str]) -> dict[str, Any]:
+        escaped: dict[str, Any] = self._escaped(message, quoted)
         # The marks go inside the outer whitespace, which many templates trim.
         if core := escaped["content"].strip():
             between = self._mark("a", index) + core + self._mark("z", index)

@@ -33,6 +33,8 @@ class Tokens:
     offsets: Offsets
     """Each token's start and stop in `text`."""
     contents: tuple[Content, ...]
+    has_sent_control: bool
+    """Whether a message holds a control string. Here it is text; an engine would obey it."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -65,12 +67,12 @@ class Encoder:
         if not getattr(tokenizer, "is_fast", False):
             raise ModelError("endlens needs a fast tokenizer, which tells where each token lies.")
         self._vocabulary = vocabulary
-        # A copy: a fast tokenizer keeps its options as state, and the user's may be set to truncate.
+        # A copy: a fast tokenizer keeps its options as state, and the user may set it to truncate.
         self._tokenizer = tokenizer = copy.deepcopy(tokenizer)
         self._context_length = context_length
         self._thinking = thinking
         self._lock = threading.Lock()
-        self._template = ChatTemplate(tokenizer, self._control_pattern, thinking)
+        self._template = ChatTemplate(tokenizer, self.control_pattern, thinking)
 
     @property
     def has_template(self) -> bool:
@@ -104,7 +106,9 @@ class Encoder:
                 self._require_fit(len(ids), number)
                 if ids.max() >= self._vocabulary:
                     raise PromptError(number, "has a token that the model has no embedding for.")
-                yield Tokens(ids, rendered.text, offsets, rendered.contents)
+                yield Tokens(
+                    ids, rendered.text, offsets, rendered.contents, rendered.has_sent_control
+                )
 
     def require_readable(self, prompts: Iterable[Prompt], kind: str) -> None:
         """Fail now, not an hour into the work, if one of these prompts can't be read."""
@@ -152,10 +156,6 @@ class Encoder:
         """Each token by itself, for display."""
         return [self.decode([token], keep_special=True) for token in ids]
 
-    def find_control_string(self, text: str) -> str | None:
-        match = self._control_pattern.search(text)
-        return match and match.group()
-
     @cached_property
     def _controls(self) -> dict[int, str]:
         """The tokens that structure a conversation.
@@ -184,13 +184,15 @@ class Encoder:
         return {i for i, token in added if token.special and token.content not in _THOUGHT_TAGS}
 
     @cached_property
-    def _control_pattern(self) -> re.Pattern[str]:
+    def control_pattern(self) -> re.Pattern[str]:
         longest_first = sorted(self._controls.values(), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def _render(self, prompt: Prompt, number: int, templated: bool) -> Rendered:
         if templated:
-            rendered = self._template.render(as_messages(prompt), number)
+            rendered = self._template.render(
+                as_messages(prompt), number, getattr(prompt, "options", {})
+            )
         elif isinstance(prompt, str):
             rendered = Rendered(prompt, (Content(0, "user", 0, len(prompt)),))
         else:

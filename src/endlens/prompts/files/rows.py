@@ -12,6 +12,7 @@ from endlens.errors import InputError
 from endlens.prompts.files.columns import shortened
 from endlens.prompts.files.limits import MAX_NESTING, MAX_PROMPT_CHARACTERS, too_deep
 from endlens.prompts.messages import Prompt, as_messages, as_text
+from endlens.prompts.requests import chat_of
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -27,7 +28,15 @@ class Row:
 
 def checked_row(prompt: Any, columns: Mapping[str, Any], place: str) -> Row:
     plain_columns = _plain(columns, place) if columns else {}
-    return Row(_checked_prompt(prompt, place), plain_columns, place)
+    checked = _checked_prompt(prompt, place)
+    if not isinstance(checked, str):  # the row may be a logged request, with tools and switches
+        fields = {
+            k: v
+            for k, v in plain_columns.items()
+            if isinstance(v, list | dict | bool) or k == "reasoning_effort"
+        }
+        checked = chat_of(fields | {"messages": checked})
+    return Row(checked, plain_columns, place)
 
 
 def _checked_prompt(value: Any, place: str) -> Prompt:

@@ -1,0 +1,1 @@
+"""What the server writes itself, in OpenAI's shapes."""
