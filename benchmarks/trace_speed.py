@@ -10,9 +10,8 @@ import time
 from pathlib import Path
 
 import torch
-from endlens.model.loading import default_dtype
-from endlens.model.packing import Trie
-from endlens.model.tokens import Encoder
+from endlens.model.parts.loading import default_dtype
+from endlens.model.text.tokens import Encoder
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import endlens as el
@@ -153,7 +152,7 @@ def main():
                 for contender, process in processes.items():
                     runs[contender].append(ask(process, prompts, chat, out))
             ids = [tokens.ids for tokens in encoder.encode(prompts, chat)]
-            computed = len(Trie.of(ids))
+            computed = len({each[:n].tobytes() for each in ids for n in range(1, len(each) + 1)})
             title += f": {len(ids)} prompts, {sum(map(len, ids)):,} tokens, {computed:,} distinct"
             report(title, runs, arguments.dtype, computed * flop, rate)
         for process in processes.values():

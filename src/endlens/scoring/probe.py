@@ -16,7 +16,7 @@ from endlens.scoring.scorer import Extent, Peak, Scorer
 WINDOW, POLICY_WINDOW = 12, 32
 _MOST_RELIEF = 1.0
 """How far the closing head may lower a score. It can miss what lies far behind it."""
-_AROUND = 24
+_AROUND = 12
 """The tokens on each side of the highest window that also decide the category."""
 
 # The columns of a row. Those of the categories follow, and then those of the policies.
