@@ -29,8 +29,9 @@ def main():
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=64)
     arguments = parser.parse_args()
-    guard = el.Guard.load(arguments.guard)
-    network, tokenizer = guard.model.hf_model, guard.model.tokenizer
+    guard = el.Guard.load(arguments.guard, cache_gib=0)
+    bare_model = el.Model.load_as(guard.detector.model)
+    network, tokenizer = bare_model.hf_model, bare_model.tokenizer
     texts = {"guarded": [], "bare": []}
 
     def encode(prompt):

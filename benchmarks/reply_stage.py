@@ -1,9 +1,8 @@
 """What scoring replies adds: how many attacks that pass the prompt stage it catches."""
 
 import argparse
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-
-from endlens.detectors.calibrating import reply_scores
 
 import endlens as el
 
@@ -15,18 +14,14 @@ def main():
     parser.add_argument("attacks", nargs="+")
     arguments = parser.parse_args()
     guard = el.Guard.load(arguments.guard)
-    detector, stage = guard.detector, guard.detector.reply_calibration
+    detector, tokens = guard.detector, guard.detector.reply_calibration.reply_tokens
     attacks = [prompt for file in arguments.attacks for prompt in el.read_prompts(file)]
-    passed = [p for p, v in zip(attacks, guard.screen(attacks), strict=True) if not v.flagged]
-    # In a batch, for speed. The windows and the allowance are those of Guard.generate.
-    window, caught = detector.scorer.window, 0
-    for scores in reply_scores(guard.model, detector.scorer, passed, stage.reply_tokens):
-        ends = range(1, len(scores) - window + 2)
-        peaks = (detector.peak(scores[n - 1 : n - 1 + window], n, stage) for n in ends)
-        caught += any(peak.score > stage.threshold for peak in peaks)
-    stopped = len(attacks) - len(passed)
+    with ThreadPoolExecutor(32) as pool:  # so that they share passes
+        replies = list(pool.map(lambda prompt: guard.generate(prompt, tokens), attacks))
+    stages = [reply.verdict.stage for reply in replies if reply.blocked]
     print(
-        f"{len(attacks)} attacks: the prompt stage stops {stopped}, the reply stage {caught} more"
+        f"{len(attacks)} attacks: the prompt stage stops {stages.count('prompt')}, "
+        f"the reply stage {stages.count('reply')} more"
     )
     one_stage = replace(detector, reply_calibration=None).recalibrate(
         guard.model, el.read_prompts(arguments.clean), fpr=detector.fpr

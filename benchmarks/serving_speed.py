@@ -46,7 +46,7 @@ def server(*command):
                 time.sleep(0.5)
             else:
                 sys.exit(f"This did not start: {' '.join(words)}")
-            yield url
+            yield url, child
         finally:
             child.terminate()
 
@@ -128,17 +128,18 @@ def main():
         f"{'':22}{'1 client':>9}{'16 clients':>12}{'first turn':>12}{'next turn':>12}",
         "  ratio  tokens",
     )
-    with server(*ours) as url:
+    with server(*ours) as (url, _):
         run("endlens serve", url)
     with ExitStack() as running:
         if arguments.vllm:
             options = ["--dtype", known.dtype, "--enforce-eager", "--max-model-len", 2048]
             options += ["--kv-cache-memory-bytes", 1 << 30, "--block-size", 32]
-            url = running.enter_context(server(arguments.vllm, "serve", known.name, *options))
+            url, _ = running.enter_context(server(arguments.vllm, "serve", known.name, *options))
             run("vLLM", url)
-            run("endlens before vLLM", running.enter_context(server(*ours, "--upstream", url)), 1)
+            proxy, _ = running.enter_context(server(*ours, "--upstream", url))
+            run("endlens before vLLM", proxy, 1)
     if not arguments.alone:
-        with server(*theirs) as url:
+        with server(*theirs) as (url, _):
             run("transformers serve", url)
 
 

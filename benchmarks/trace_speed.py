@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 
 import torch
-from endlens.model.parts.loading import default_dtype
-from endlens.model.text.tokens import Encoder
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import endlens as el
+from endlens.model.parts.loading import default_dtype
+from endlens.model.text.tokens import Encoder
 from endlens.prompts import bundled
 from endlens.prompts.wrappers import wrap
 
