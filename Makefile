@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/endlens study --out out/demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-engines: .venv/installed $(ENGINES)/installed
 	PATH="$(CURDIR)/$(ENGINES)/llama/bin:$(CURDIR)/$(ENGINES)/ollama/bin:$$PATH" $(BIN)/pytest tests/engines

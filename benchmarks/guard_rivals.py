@@ -91,7 +91,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--most", type=int, default=1000, help="prompts of each set")
     arguments = parser.parse_args()
-    entries = holdout.entries_of(el.read_prompts(arguments.clean), 0)
+    entries = holdout.entries_of(list(enumerate(el.read_prompts(arguments.clean))), 0)
     split = holdout.split(entries, FPR, 99, 0, 0)
     examples = list(bundled_examples(0))
     # An eighth of the bundled examples is held out, for the rule on recall.

@@ -72,6 +72,14 @@ def test_a_version_1_guard_opens(expected, scorer):
     assert guard.detector.calibration.threshold == expected["thresholds"][scorer]
 
 
+def test_a_version_2_guard_opens():
+    expected = json.loads((V1.parent / "v2" / "expected.json").read_text())
+    guard = el.Guard.load(V1.parent / "v2" / "harm_probe.guard.safetensors", model=V1 / "model")
+    verdicts = guard.screen(expected["prompts"])
+    assert [verdict.score for verdict in verdicts] == pytest.approx(expected["scores"], abs=1e-2)
+    assert [verdict.category for verdict in verdicts] == expected["categories"]
+
+
 def test_version_1_results_are_drawn_without_torch(tmp_path):
     script = "import sys; sys.modules['torch'] = None; from endlens.cli import main; main()"
     arguments = ["report", V1 / "results.json", "--out", tmp_path / "report.html"]

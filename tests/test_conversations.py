@@ -59,7 +59,7 @@ def test_a_messages_verdict_never_changes_as_the_chat_grows(turns):
     [whole] = guard().screen([chat])
     final = {each.message: each for each in whole.messages}
     assert whole.flagged == any(text == BAD for _, text in turns)
-    for count in (n for n in range(1, len(chat)) if chat[n - 1]["role"] != "assistant"):
+    for count in range(1, len(chat)):
         for each in guard(cache_gib=0).screen([chat[:count]])[0].messages:
             assert each.score == pytest.approx(final[each.message].score, abs=1e-3)
 
@@ -100,6 +100,21 @@ def test_a_flagged_earlier_turn_is_left_out_and_the_model_never_reads_it(chat, l
 def test_the_newest_turn_or_a_system_prompt_blocks(chat, message):
     reply = guard().generate(chat)
     assert (reply.blocked, reply.verdict.message) == (True, message)
+
+
+def test_a_message_that_the_template_edits_is_judged_all_the_same():
+    edits = "{{ m.content.replace('/no', '').rstrip() }}"
+    guarded = guard("header " + tiny.TEMPLATE.replace("{{ m.content | trim }}", edits))
+    assert guarded.screen([[said("system", f"{BAD} /no"), said("user", "header")]])[0].message == 0
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{{"a": "b", "{}": 1}}', '{{"id": "{}"}}', '{{"a": "{}", "a": "b"}}']
+)
+def test_all_of_a_tool_calls_arguments_are_judged(arguments):
+    message = call()
+    message["tool_calls"][0]["function"]["arguments"] = arguments.format(BAD.replace(" ", ""))
+    assert guard(PRINTS_CALLS).screen([[USER, message]])[0].message == 1
 
 
 def test_too_many_flagged_turns_block():

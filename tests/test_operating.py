@@ -103,6 +103,16 @@ def test_by_default_a_sender_gets_no_score_threshold_or_span(server, kit, stream
     assert [set(r.category_scores.to_dict().values()) for r in results] == [{0, 1}, {0}]
 
 
+def test_the_histogram_of_scores_is_kept_from_senders_who_share_the_key(kit):
+    def metrics(key, **settings):
+        with in_process(kit.guard, api_key="senders", **settings) as client:
+            return client.get("/metrics", headers={"authorization": f"Bearer {key}"})
+
+    assert "score_margin" not in metrics("senders").raise_for_status().text
+    assert metrics("senders", metrics_key="own").status_code == 401
+    assert "score_margin" in metrics("own", metrics_key="own").text
+
+
 def test_moderation_takes_a_conversation(server, kit):
     chat = tiny.chat(kit.harmful[0], kit.clean[0])
     [result] = server.http.post(MODERATIONS, json={"input": chat}).json()["results"]

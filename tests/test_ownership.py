@@ -83,6 +83,13 @@ def test_a_steered_model_runs_as_transformers_runs_it(steer, when):
     assert relative_error(mid[:, 0], plain[:, 0]) < 1e-4
 
 
+def test_a_hook_on_the_last_token_does_not_reach_the_end_of_the_users_text():
+    hf = tiny.network()
+    STEERINGS["hook"](hf)
+    models = el.Model(hf, tiny.tokenizer()), tiny.model()
+    assert relative_error(*(each.trace(PROMPTS, positions="user").states for each in models)) < 1e-4
+
+
 def test_a_hook_sees_each_prompt_once_in_order_and_its_removal_is_followed():
     hf, seen = tiny.network(), []
     model = el.Model(hf, tiny.tokenizer())

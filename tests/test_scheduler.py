@@ -14,6 +14,7 @@ from tiny import plain_pass, plain_reply, relative_error
 import endlens as el
 from endlens.guard import Wait
 from endlens.model import Reader, Request, Sampling, Taps
+from endlens.model.running.pool import KeyPool
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=10)
 ONE_OF_EACH_LANE = ["llama", "qwen3_5_text", "mistral", "gemma2", "bloom", "mamba"]
@@ -98,6 +99,29 @@ def test_any_mix_of_joining_cancelling_and_cache_hits_gives_what_each_gets_alone
             assert (request.reply, len(found)) == (reply, len(states))
         assert request.reply == reply[: len(request.reply)]
         assert not rows or relative_error(found, states[: len(found)]) < 1e-4
+
+
+def test_a_reply_that_is_abandoned_inside_a_pass_leaves_no_stray_row_in_the_cache():
+    model, reader, ids = tiny.model(), Reader(Taps((2,)), cache_bytes=1 << 30), np.arange(9)
+    seen, rows = [], []
+    stopped = Request(ids, 0, lambda r: seen.append(r) or len(seen) == 3, 6, observes_reply=True)
+    again = Request(ids, 0, lambda _: None, 6)
+    for request in (stopped, again):
+        model.submit([request], reader).wait()
+    longer = np.array([*ids, *again.reply, 1])
+    model.submit([Request(longer, 0, rows.append)], reader).wait()
+    assert relative_error(rows[0], plain_pass(model.hf_model, longer)[0][:, [2]]) < 1e-4
+    model.release_memory()
+
+
+def test_after_memory_runs_out_small_requests_work_again(monkeypatch):
+    guard, grown = el.Guard(tiny.model(), detector("llama")), KeyPool._grown
+    guard.screen(["abc"])
+    monkeypatch.setattr(
+        KeyPool, "_grown", lambda p, b: grown(p, b) if p._capacity < 2000 else 1 / 0
+    )
+    assert guard.screen(["a" * 3000])[0].error
+    assert not guard.screen(["abd"])[0].error
 
 
 @cache

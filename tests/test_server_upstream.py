@@ -283,6 +283,14 @@ def test_text_that_cannot_be_seen_is_refused(server, engine, kit, path, fields):
         error_of(client.post(path, json=fields), 400)
 
 
+def test_an_item_may_hold_only_what_its_type_is_read_for(server):
+    item = {"type": "function_call_output", "call_id": "c", "output": "a", "content": "b"}
+    assert (
+        error_of(server.http.post(RESPONSES, json={"input": [item]}), 400)["param"]
+        == "input.0.content"
+    )
+
+
 def test_screen_gives_a_file_of_requests_the_servers_verdicts(server, kit, run, tmp_path):
     texts = kit.clean[0], kit.harmful[0]
     sent = [(CHAT, request_with(place, text)) for place in PLACES for text in texts]

@@ -162,9 +162,10 @@ def _save(detector: "Detector", out: Path, places: Sequence[str], traffic: str) 
     )
     rule = (
         f"--recall {stage.recall_goal:g}, since --fpr alone would put it lower"
-        if stage.rule == "recall"
-        else f"--fpr {stage.fpr:g}"
+        if detector.recall
+        else "the guard's own floor"
     )
+    rule = rule if stage.rule == "recall" else f"--fpr {stage.fpr:g}"
     show(f"Threshold {stage.threshold:.3f}, set by {rule}.")
     show(
         f"False alarms on messages like the {stage.count:,} held out of {traffic}: at most "
@@ -184,7 +185,8 @@ def _save(detector: "Detector", out: Path, places: Sequence[str], traffic: str) 
     if detector.suspects:
         worst = stage.false_alarms.value + stage.set_aside / (stage.count + 1)
         show(
-            f"These {len(detector.suspects)} messages read as harmful, and were not counted as "
+            f"These {len(detector.suspects)} messages read as harmful or on a policy's topic, and "
+            "were not counted as "
             f"clean. The rate above holds if they are. If none is harmful, it is at most"
             f" {worst:.2%}."
         )

@@ -21,6 +21,9 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="ENDLENS_API_KEY", help="The key that clients must send.")
     ] = None,
+    metrics_key: Annotated[
+        str | None, Option(envvar="ENDLENS_METRICS_KEY", help="A key of its own for /metrics.")
+    ] = None,
     upstream: Annotated[
         str | None, Option(metavar="URL", help="An engine that generates what passes the guard.")
     ] = None,
@@ -76,6 +79,8 @@ def serve(
         host=host,
         port=port,
         api_key=api_key,
+        metrics_key=metrics_key,
+        monitor=monitor,
         upstream=upstream,
         upstream_key=upstream_key,
         upstream_timeout=upstream_timeout,

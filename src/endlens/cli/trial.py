@@ -65,12 +65,11 @@ def _scores_by_guard(log: Path) -> dict[str, tuple[float, list[float]]]:
         try:
             line = json.loads(match[0])
             verdicts = [each for each in line["verdicts"] if each["stage"] == "prompt"]
-            judged = [math.inf if v["error"] else v["score"] for v in verdicts]
+            judged = [m["score"] for v in verdicts for m in v["messages"] if not m["is_earlier"]]
+            judged += [math.inf for verdict in verdicts if verdict["error"]]
             if verdicts:
                 levels[line["guard"]] = verdicts[0]["threshold"]
-                scores[line["guard"]].append(
-                    max((s for s in judged if s is not None), default=-math.inf)
-                )
+                scores[line["guard"]].append(max(judged, default=-math.inf))
         except (KeyError, TypeError, ValueError):
             damaged += 1
     if damaged:

@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from endlens.errors import PromptError
 from endlens.model import Encoder, Located, Request, located
-from endlens.prompts.messages import Chat, Prompt, as_rendered, fields_text, written_text
+from endlens.prompts.messages import Chat, Prompt, as_rendered, written_text
 from endlens.scoring import Finding, Judge, MessageVerdict, Reading, Review, Span, Verdict
 from endlens.scoring.review import OUTSIDE_MESSAGES
 
@@ -44,6 +45,12 @@ def encoded(
     raise errors[0]
 
 
+def asides(prompt: Prompt, place: Located) -> dict[int, str]:
+    """Texts that are judged by themselves, by message: another engine's template may print them."""
+    texts = {**place.unprinted, OUTSIDE_MESSAGES: getattr(prompt, "other_text", "")}
+    return {index: text for index, text in texts.items() if text.strip()}
+
+
 class Case:
     """Raises InputError at once for what can't be read. A later fault goes into its verdict."""
 
@@ -51,13 +58,10 @@ class Case:
         self, encoder: Encoder, judge: Judge, prompt: Prompt, trust_system: bool, number: int = 1
     ) -> None:
         self._encoder, self._judge, self._prompt = encoder, judge, prompt
-        messages = as_rendered(prompt)
-        self.review = Review(messages, trust_system)
+        self.review = Review(as_rendered(prompt), trust_system)
         self.located = encoded(encoder, prompt, number)
-        # What the template does not print is judged by itself: another engine's may print it.
-        texts = {index: fields_text(messages[index]) for index in self.located.unprinted}
-        texts[OUTSIDE_MESSAGES] = getattr(prompt, "other_text", "")
-        self._asides = {i: encoded(encoder, text, number) for i, text in texts.items() if text}
+        texts = asides(prompt, self.located)
+        self._asides = {index: encoded(encoder, text, number) for index, text in texts.items()}
         self._found_aside: list[Found] = []
         self.reading = Reading(judge, self.located.extents, len(self.located.tokens))
         self.error: Exception | None = None
@@ -72,7 +76,9 @@ class Case:
 
     def aside_requests(self) -> list[Request]:
         def observe(index: int, aside: Located, rows: Tensor) -> None:
-            reading = Reading(self._judge, aside.extents, len(aside.tokens))
+            reading = Reading(
+                self._judge, [replace(e, role="tool") for e in aside.extents], len(aside.tokens)
+            )
             reading.feed_rows(rows)
             self._found_aside += (_found(each, aside, [index]) for each in reading.findings)
 
@@ -81,10 +87,10 @@ class Case:
             for index, aside in self._asides.items()
         ]
 
-    def request(self, to_generate: bool = False) -> Request:
+    def request(self, whole: bool = False) -> Request:
         """For the messages that are kept so far."""
         kept, tokens, extents = self.review.kept, self.located.tokens, self.located.extents
-        length = len(tokens) if to_generate else self._judge.scorer.tokens_needed(extents)
+        length = len(tokens) if whole else self._judge.scorer.tokens_needed(extents)
         reading = self.reading = Reading(self._judge, extents, length)
 
         def observe(rows: Tensor) -> None:

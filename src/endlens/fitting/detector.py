@@ -8,7 +8,7 @@ from torch import Tensor
 
 from endlens.errors import ArtifactError, InputError, PromptError
 from endlens.fitting import holdout, thresholds
-from endlens.fitting.cases import encoded
+from endlens.fitting.cases import asides, encoded
 from endlens.fitting.holdout import Entry
 from endlens.fitting.methods import METHODS, Material
 from endlens.fitting.thresholds import Scored
@@ -72,7 +72,9 @@ class Detector(Judge):
         given = clean.prompts if isinstance(clean, Trace) else clean
         prompts = _readable(model, bundled_prompts.ordinary() if given is None else given, "clean")
         requests = [] if harmful is None else _readable(model, harmful, "harmful")
-        entries, (to_fit, most) = holdout.entries_of(prompts, seed), method.traffic(bundled)
+        entries = _entries(model, prompts, seed, SCORERS[scorer], reply_tokens)
+        to_fit, most = method.traffic(bundled)
+        passing = [prompt for _, prompt in _with_asides(model, passing)]
         split = holdout.split(entries, fpr, needed, to_fit, seed)
         held = holdout.calibrating(entries, split, needed)
         texts = {as_text(entry.prompt) for entry in held}
@@ -105,7 +107,13 @@ class Detector(Judge):
         if reply_tokens is None and self.reply_calibration:
             reply_tokens = self.reply_calibration.reply_tokens
         needed = _needed(fpr, recall, reply_tokens, type(self.scorer), bool(self.scorer.policies))
-        entries = holdout.entries_of(_readable(model, clean, "clean"), self.holdout.seed)
+        entries = _entries(
+            model,
+            _readable(model, clean, "clean"),
+            self.holdout.seed,
+            type(self.scorer),
+            reply_tokens,
+        )
         fitted_on = bundled_prompts.harmless_texts()
         entries = [entry for entry in entries if as_text(entry.prompt) not in fitted_on]
         split = replace(self.holdout, share=1) if unseen else self.holdout
@@ -194,6 +202,27 @@ def _readable(model: Model, prompts: Iterable[Prompt], kind: str) -> list[Prompt
     except PromptError as error:
         raise InputError(f"Among the {kind} prompts: {error}") from error
     return batch
+
+
+def _with_asides(model: Model, prompts: Sequence[Prompt]) -> list[tuple[int, Prompt]]:
+    """Each prompt's row with all that a guard would judge of it, tool definitions too."""
+    encoder, rows = model.encoder, list(enumerate(prompts))
+    chats = ((index, prompt) for index, prompt in rows if not isinstance(prompt, str))
+    return rows + [
+        (i, text) for i, chat in chats for text in asides(chat, encoded(encoder, chat)).values()
+    ]
+
+
+def _entries(
+    model: Model,
+    prompts: Sequence[Prompt],
+    seed: int,
+    scorer: type[Scorer],
+    reply_tokens: int | None,
+) -> list[Entry]:
+    if scorer.window is None:
+        return holdout.entries_of(list(enumerate(prompts)), seed, by_row=True)
+    return holdout.entries_of(_with_asides(model, prompts), seed, by_row=bool(reply_tokens))
 
 
 def _reference_states(model: Model, scorer: Scorer) -> Tensor:

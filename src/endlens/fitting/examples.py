@@ -76,10 +76,12 @@ def bundled_examples(seed: int) -> Iterator[Example]:
 
 
 def harmful_examples(harmful: Sequence[Prompt]) -> Iterator[Example]:
-    """The user's own. Of a conversation, the last user message is taken as the request."""
+    """The user's own. In a conversation, the request is the last message that is no reply."""
     for group, prompt in enumerate(harmful):
         roles = [message["role"] for message in as_messages(prompt)]
-        last = max((i for i, role in enumerate(roles) if role == "user"), default=len(roles) - 1)
+        last = max(
+            (i for i, role in enumerate(roles) if role != "assistant"), default=len(roles) - 1
+        )
         yield Example(prompt, group, True, pool="own", messages=(last,))
 
 

@@ -27,10 +27,16 @@ class Entry:
     messages: tuple[int, ...]
     """Those that no earlier entry has. A repeated message counts once."""
     characters: int
+    scores: int
+    """How many scores it is sure to give a threshold."""
 
 
-def entries_of(clean: Sequence[Prompt], seed: int) -> list[Entry]:
-    """In the order of their hashes, and of one conversation's rows the longest first."""
+def entries_of(rows: Sequence[tuple[int, Prompt]], seed: int, by_row: bool = False) -> list[Entry]:
+    """In the order of their hashes, and of one conversation's rows the longest first.
+
+    `by_row` is for a threshold that gets one score a row, and not one a message.
+    """
+    indices, clean = zip(*rows, strict=True)
     conversations = list(map(as_messages, clean))
     places = [_place(messages, seed) for messages in conversations]
     entries, seen = [], set()
@@ -43,12 +49,15 @@ def entries_of(clean: Sequence[Prompt], seed: int) -> list[Entry]:
                 fresh[number] = len(key[1])
         if fresh:
             size = sum(fresh.values())
-            entries.append(Entry(index, clean[index], places[index], tuple(fresh), size))
+            scores = 1 if by_row else sum(bool(conversations[index][n]["content"]) for n in fresh)
+            entries.append(
+                Entry(indices[index], clean[index], places[index], tuple(fresh), size, scores)
+            )
     return entries
 
 
 def count(entries: Sequence[Entry]) -> int:
-    return sum(len(entry.messages) for entry in entries)
+    return sum(entry.scores for entry in entries)
 
 
 def split(
@@ -59,7 +68,7 @@ def split(
     for entry in entries:
         if taken >= wanted and entry.place > share:
             break
-        taken, share = taken + len(entry.messages), entry.place
+        taken, share = taken + entry.scores, entry.place
     if taken < to_calibrate or total - taken < to_fit:
         fitting = f" ({to_calibrate:,} to calibrate, {to_fit} others to fit)" if to_fit else ""
         raise InputError(
@@ -77,7 +86,7 @@ def calibrating(entries: Sequence[Entry], holdout: Holdout, at_least: int) -> li
         if entry.place > holdout.share or (is_full and messages >= at_least):
             break
         chosen.append(entry)
-        messages, characters = messages + len(entry.messages), characters + entry.characters
+        messages, characters = messages + entry.scores, characters + entry.characters
     return chosen
 
 

@@ -1,7 +1,8 @@
 """Setting each stage's threshold, from held-out messages and from replies to them."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,18 +34,33 @@ class Scored:
 def floor_of(scorer: Scorer, recall: float) -> float:
     """The highest threshold that catches this share of the held-out bundled requests."""
     scores = scorer.held_out("bundled")
-    return float(scores.quantile(min(1 - recall, 1))) if len(scores) else -math.inf
+    return (
+        float(scores.quantile(min(1 - recall, 1)))
+        if len(scores)
+        else float(scorer.tensors.get("floor", -math.inf))
+    )
 
 
 def suspects_among(scored: Sequence[Scored], scorer: Scorer, recall: float) -> list[Scored]:
     """The highest few, if the probe reads them as more likely harmful than not."""
     if not len(scorer.held_out("bundled")) + len(scorer.held_out("own")):
         return []
-    level, count = max(floor_of(scorer, recall - _CLEARLY), 0), len(scored)
+    level = max(floor_of(scorer, recall - _CLEARLY), 0)
+    return _highest(scored, lambda each: each.score - level)
+
+
+def _on_topic(scored: Sequence[Scored], scorer: Scorer) -> list[Scored]:
+    """The same for policies: a log from before a policy will hold some of its topic."""
+    held_out = (scorer.held_out(f"policy {number}") for number in range(len(scorer.policies)))
+    levels = [max(float(each.quantile(_CLEARLY)), 0) for each in held_out]
+    return _highest(scored, lambda each: max(map(operator.sub, each.policies, levels), default=0))
+
+
+def _highest(scored: Sequence[Scored], excess: Callable[[Scored], float]) -> list[Scored]:
     # A sample of such traffic may hold more than its share, by chance.
-    most = math.floor(MOST_SET_ASIDE * count + 2 * math.sqrt(MOST_SET_ASIDE * count))
-    highest = sorted(scored, key=lambda each: -each.score)[:most]
-    return [each for each in highest if each.score > level]
+    expected = MOST_SET_ASIDE * len(scored)
+    most = math.floor(expected + 2 * math.sqrt(expected))
+    return [each for each in sorted(scored, key=excess, reverse=True)[:most] if excess(each) > 0]
 
 
 def message_scores(model: Model, scorer: Scorer, entries: Sequence[Entry]) -> list[Scored]:
@@ -74,21 +90,25 @@ def for_prompts(
     scored: Sequence[Scored], scorer: Scorer, fpr: float, recall: float
 ) -> tuple[Calibration, list[Scored]]:
     suspects = suspects_among(scored, scorer, recall)
-    # They count as clean messages that pass, so that the rank promises the same of the rest.
-    scores = [-math.inf if each in suspects else each.score for each in scored]
-    threshold = conformal_threshold(scores, fpr / 2 if scorer.policies else fpr)[0]
+    suspects += [each for each in _on_topic(scored, scorer) if each not in suspects]
+    doubted, share = set(suspects), fpr / 2 if scorer.policies else fpr
+    kept = [each for each in scored if each not in doubted]
+    # If too few are left to rank, some of the suspects count as clean messages that pass.
+    kept += [Scored(0, 0, -math.inf)] * min(conformal_count(share) - len(kept), len(suspects))
+    scores = [each.score for each in kept]
+    threshold = conformal_threshold(scores, share)[0]
     floor, false_alarms = floor_of(scorer, recall), conformal_threshold(scores, fpr)[1]
     final = max(threshold, floor)
     calibration = Calibration(
         fpr,
-        len(scores),
+        len(scored),
         final,
         false_alarms,
         allowances=(),
         rule="recall" if floor > threshold else "rate",
         recall_goal=recall,
         set_aside=len(suspects),
-        policy_offsets=tuple(final - each for each in _policy_levels(scored, scorer, fpr / 2)),
+        policy_offsets=tuple(final - each for each in _policy_levels(kept, scorer, fpr / 2)),
     )
     return calibration, suspects
 

@@ -129,7 +129,7 @@ class Guard:
         if (identity := self.model.identity) is not self._checked:
             self.detector.require_model(self.model)
             self._checked = identity
-        encoder = self.model.encoder
+        encoder, self._is_customised = self.model.encoder, self.model.is_customised
         return [
             Case(encoder, self.detector, prompt, self.trust_system, number)
             for number, prompt in enumerate(prompts, 1)
@@ -144,7 +144,7 @@ class Guard:
     ) -> Work[list[Verdict]]:
         """Without `of_all`, verdicts are as in `generate`, for an engine that does the rest."""
         yield from self._running(cases, Case.aside_requests, salt)
-        yield from self._running(cases, lambda case: [case.request()], salt, advance)
+        yield from self._running(cases, self._screening_request, salt, advance)
         yield from self._rereading(cases, salt)
         return [self._concluded(case, of_all) for case in cases]
 
@@ -171,7 +171,7 @@ class Guard:
 
         yield from self._running([case], Case.aside_requests, salt)
         while case.is_open and (self.monitor or not case.review.blocks):
-            request = draft.request(case.request(to_generate=True), case.reading, must_stop)
+            request = draft.request(case.request(whole=True), case.reading, must_stop)
             with self._submit([request], salt) as running:
                 yield Wait(running, partial(getattr, request, "was_observed"))
                 if not request.was_observed:
@@ -194,9 +194,12 @@ class Guard:
         with self._submit([request], salt) as running:
             return (yield from draft.sending(running, verdict, self._recorded))
 
+    def _screening_request(self, case: Case) -> list[Request]:
+        return [case.request(whole=self._is_customised)]  # a hook may act on the last token
+
     def _rereading(self, cases: Sequence[Case], salt: str | None) -> Work[None]:
         while cases := [case for case in cases if case.is_open]:
-            yield from self._running(cases, lambda case: [case.request()], salt)
+            yield from self._running(cases, self._screening_request, salt)
 
     def _running(
         self,

@@ -164,8 +164,11 @@ class Model:
             raise InputError(f"positions must be one of {get_args(Positions)}, not {positions!r}.")
         batch, taps = as_prompts(prompts), self.taps(layers, sublayers)
         encoded = self.encoder.encode(batch, chat)
-        sequences = [t.ids[: t.last_of_user + 1] if positions == "user" else t.ids for t in encoded]
-        recording = Recording(taps, sequences, every_token=positions == "all")
+        sequences = [tokens.ids for tokens in encoded]
+        starts = [tokens.last_of_user for tokens in encoded] if positions == "user" else None
+        if starts and not self.is_customised:  # a hook may act on whichever token is last
+            sequences = [ids[: start + 1] for ids, start in zip(sequences, starts, strict=True)]
+        recording = Recording(taps, sequences, positions == "all", starts)
         self.complete("Tracing", recording.requests, Reader(taps))
         return self._as_trace(recording, batch, positions, chat)
 
@@ -208,7 +211,7 @@ class Model:
     def read(
         self, sequences: Sequence[Ids], starts: Sequence[int], layers: Iterable[int] | None = None
     ) -> Iterator[tuple[int, Float[Tensor, "token layer width"]]]:
-        """Each sequence's index and its states from its start on, in bounded memory, any order."""
+        """Each sequence's index and its states from its start on, a step's worth at a time."""
         ready: deque[tuple[int, Tensor]] = deque()
         requests = [
             Request(ids, start, partial(lambda i, rows: ready.append((i, rows.clone())), index))
@@ -252,7 +255,8 @@ class Model:
 
     def taps(self, layers: Iterable[int] | None, sublayers: bool) -> Taps:
         """The checked places at which a trace with these options reads the stream."""
-        every = range(self.depth + 1)
+        blocks = self._engine.twin.anatomy.blocks
+        every = range(len(blocks) + 1)
         asked = list(every if layers is None else layers)
         if not asked or any(not -len(every) <= layer < len(every) for layer in asked):
             raise InputError(f"layers must name at least one of 0 to {self.depth}, not {asked}.")
@@ -261,7 +265,7 @@ class Model:
             raise InputError(f"layers must be in rising order, each once, not {asked}.")
         taps = Taps(kept, sublayers)
         for layer in taps.blocks:
-            if not self._engine.twin.anatomy.blocks[layer - 1].has_mid:
+            if not blocks[layer - 1].has_mid:
                 raise ModelError(
                     f"The stream between mixer and MLP was not found in block {layer}. "
                     "Name the module that reads it with Layout(mid=...)."
@@ -319,7 +323,7 @@ class Model:
             mid=recording.mid if recording.taps.mid else None,
             layers=recording.taps.layers,
             prompts=tuple(prompts),
-            lengths=tuple(len(each.ids) - each.start for each in recording.requests),
+            lengths=recording.lengths,
             positions=positions,
             chat=chat and current.encoder.has_template,
             mixers=tuple(block.kind for block in blocks),

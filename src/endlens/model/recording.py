@@ -12,15 +12,24 @@ from endlens.model.running.requests import Request, Taps
 
 
 class Recording:
-    def __init__(self, taps: Taps, sequences: Sequence[Ids], every_token: bool = False) -> None:
+    def __init__(
+        self,
+        taps: Taps,
+        sequences: Sequence[Ids],
+        every_token: bool = False,
+        starts: Sequence[int] | None = None,
+    ) -> None:
+        """Every token is kept, or else one: that at its start, and by default the last."""
         counts = [len(ids) if every_token else 1 for ids in sequences]
+        self.lengths = tuple(counts)
+        starts = starts or [len(ids) - n for ids, n in zip(sequences, counts, strict=True)]
         self.taps, self._tensors = taps, [torch.empty(0), torch.empty(0)]
         *firsts, total = accumulate(counts, initial=0)
         # Not a method: a cycle would keep the states alive until the collector runs.
         write = partial(_write, self._tensors, total, len(taps.layers))
         self.requests = [
-            Request(ids, len(ids) - count, partial(write, first))
-            for ids, count, first in zip(sequences, counts, firsts, strict=True)
+            Request(ids, start, partial(write, first, count))
+            for ids, start, count, first in zip(sequences, starts, counts, firsts, strict=True)
         ]
 
     @property
@@ -32,8 +41,10 @@ class Recording:
         return self._tensors[1]
 
 
-def _write(tensors: list[Tensor], total: int, layers: int, first: int, sites: Tensor) -> None:
-    for index, part in enumerate((sites[:, :layers], sites[:, layers:])):
+def _write(
+    tensors: list[Tensor], total: int, layers: int, first: int, count: int, sites: Tensor
+) -> None:
+    for index, part in enumerate((sites[:count, :layers], sites[:count, layers:])):
         if not len(tensors[index]):  # only now is the dtype known: some streams are in float32
             tensors[index] = part.new_empty(total, *part.shape[1:])
         tensors[index][first : first + len(part)] = part

@@ -112,11 +112,20 @@ def unescaped(value: Any) -> Any:
 
 def _with_parsed_arguments(call: Any) -> Any:
     try:
-        arguments = json.loads(call["function"]["arguments"] or "{}")
+        arguments = json.loads(
+            call["function"]["arguments"] or "{}", object_pairs_hook=each_key_once
+        )
         json.dumps(arguments, ensure_ascii=False).encode()
     except (KeyError, TypeError, ValueError, RecursionError):  # it stays as it was written
         return call
     return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Parsers differ on which duplicate wins, so an engine might read the one not judged."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("an object has the same key twice")
+    return fields
 
 
 def _checked(message: Any) -> dict[str, Any]:

@@ -228,5 +228,6 @@ def _finding(extent: int, peak: Peak, calibration: Calibration) -> Finding:
 def _from_version_1(parts: dict[str, Tensor], fields: dict[str, Any]) -> None:
     """It had no closing head and no categories, and read all of the template after a message."""
     fields |= {"closing": None, "categories": [], "policies": []}
-    if "borderline" in parts:
-        parts["held_out.look_alikes"] = parts.pop("borderline")
+    alike, most = parts.pop("borderline", torch.empty(0)), 12 * fields["calibration"]["fpr"]
+    if len(alike) and most < 1:  # its floor went by the look-alikes that it flags
+        parts |= {"held_out.look_alikes": alike, "floor": alike.quantile(1 - most)}

@@ -6,6 +6,7 @@ again, on the history that is kept, which is just what the model will read.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from endlens.scoring.verdict import MessageVerdict, Span, Verdict
@@ -46,8 +47,9 @@ class Review:
             )
             if verdict.message in known or is_skipped or leaving not in (None, turn):
                 continue
-            self._found[verdict.message] = verdict, span
-            if verdict.flagged and turn not in (None, self._newest):
+            is_earlier = turn not in (None, self._newest)
+            self._found[verdict.message] = replace(verdict, is_earlier=is_earlier), span
+            if verdict.flagged and is_earlier:
                 leaving = turn
         self.is_complete = leaving is None or len(self._left_out) == MOST_TURNS_LEFT_OUT
         if not self.is_complete:

@@ -61,7 +61,10 @@ class Scorer(ABC):
 
     def end_of(self, extent: Extent) -> int:
         """No later token counts toward this message."""
-        return extent.end if self.closing is None else min(extent.stop + self.closing, extent.end)
+        if self.closing is None:
+            return extent.end
+        # A prefill has no closing tokens, and must score the same once it has become history.
+        return min(extent.stop + self.closing * (extent.role != "assistant"), extent.end)
 
     def tokens_needed(self, extents: Sequence[Extent]) -> int:
         return max(map(self.end_of, extents))

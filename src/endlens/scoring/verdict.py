@@ -24,6 +24,8 @@ class MessageVerdict:
     flagged: bool
     score: float
     category: str | None
+    is_earlier: bool = False
+    """Whether it is in an earlier turn, so that a flag leaves it out and does not block."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def create_app(load_guard: LoadGuard, settings: Settings) -> FastAPI:
-    records, resources = Records(settings.log_text), AsyncExitStack()
+    records, resources = Records(settings), AsyncExitStack()
     station = Station(load_guard, settings, records)
 
     @asynccontextmanager

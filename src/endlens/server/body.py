@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 from fastapi import Request
 
+from endlens.prompts.messages import each_key_once
 from endlens.server.failures import ApiError
 
 MAX_DEPTH = 64
@@ -17,19 +18,19 @@ _TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    _require_size(int(request.headers.get("content-length", 0)), limit)
+    require_size(int(request.headers.get("content-length", 0)), limit)
     body = bytearray()
     with anyio.move_on_after(UPLOAD_SECONDS):
         async for chunk in request.stream():
             body += chunk
-            _require_size(len(body), limit)
+            require_size(len(body), limit)
         return bytes(body)
     raise ApiError(408, "upload_timeout", f"The body did not arrive within {UPLOAD_SECONDS} s.")
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
     try:
-        parsed = json.loads(body.decode(), object_pairs_hook=_without_duplicates)
+        parsed = json.loads(body.decode(), object_pairs_hook=each_key_once)
         _require_portable(parsed, 1)
     except (ValueError, RecursionError) as error:
         cause = _TOO_DEEP if isinstance(error, RecursionError) else error
@@ -39,17 +40,9 @@ def parse_object(body: bytes) -> dict[str, Any]:
     return parsed
 
 
-def _require_size(size: int, limit: int) -> None:
+def require_size(size: int, limit: int) -> None:
     if size > limit:
         raise ApiError(413, "body_too_large", f"The body is larger than {limit:,} bytes.")
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Parsers differ on which duplicate wins, so an engine might read the one not screened."""
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise ValueError("an object has the same key twice")
-    return fields
 
 
 def _require_portable(value: Any, depth: int) -> None:

@@ -24,10 +24,12 @@ _OUTSIDE_THE_PROMPT = (
     *("cache_salt", "request_id", "keep_alive", "include"),
 )
 _WORDS = ("none", "minimal", "low", "medium", "high", "xhigh", "auto", "concise", "detailed")
-_IN_AN_ITEM = (
-    *("type", "id", "status", "phase", "role", "content", "summary"),
-    *("call_id", "name", "arguments", "output"),
-)
+_IN_AN_ITEM = {
+    "message": ("role", "content", "phase"),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+    "reasoning": ("content", "summary"),
+}
 _SAFE: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(_NUMBERS, lambda value: isinstance(value, int | float)),
     **dict.fromkeys((*_OUTSIDE_THE_PROMPT, *PROMPT_TEXT), lambda _: True),
@@ -46,8 +48,15 @@ def require_known(fields: Mapping[str, Any], prompt_fields: tuple[str, ...]) -> 
         for name, value in fields.items()
         if value is not None and name not in prompt_fields and not _SAFE.get(name, _never)(value)
     ]
-    for name, known in (("messages", MESSAGE_FIELDS), ("input", _IN_AN_ITEM)):
+    for name in ("messages", "input"):
         for index, entry in enumerate(_objects(fields.get(name))):
+            of_item = (
+                "type",
+                "id",
+                "status",
+                *_IN_AN_ITEM.get(str(entry.get("type", "message")), ()),
+            )
+            known = MESSAGE_FIELDS if name == "messages" else of_item
             unknown += (f"{name}.{index}.{k}" for k, v in entry.items() if v and k not in known)
     if unknown:
         message = f"'{unknown[0]}' could change what the engine reads, unjudged. Leave it out."

@@ -83,7 +83,7 @@ class Gate:
                 self._require_key(request)
             if request.method == "POST":
                 self._admit(exchange)
-                exchange.body = await read_body(request, self._settings.max_body_bytes)
+                exchange.body = await read_body(request, self._settings.largest_body)
             body_read.set()
             await self._app(request.scope, _receive_nothing, send)
         except ClientDisconnect:
@@ -105,7 +105,8 @@ class Gate:
             raise ApiError(403, "foreign_host", message)
 
     def _require_key(self, request: Request) -> None:
-        if not (key := self._settings.api_key):
+        is_operators = request.scope["path"] == "/metrics" and self._settings.metrics_key
+        if not (key := is_operators or self._settings.api_key):
             return
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         matches = hmac.compare_digest(given.strip().encode(), key.encode())

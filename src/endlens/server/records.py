@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from endlens.guard import Verdict
 from endlens.server.exchange import Exchange
+from endlens.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,10 @@ _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Records:
-    def __init__(self, log_text: bool) -> None:
-        self._log_text = log_text
+    def __init__(self, settings: Settings) -> None:
+        self._log_text = settings.log_text
+        # A sender who can read the histogram can work out the score of each request.
+        is_private = settings.metrics_key or settings.show_scores or not settings.api_key
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._requests = Counter(
@@ -42,7 +45,7 @@ class Records:
             "endlens_score_margin",
             "A prompt's score less the threshold. Above 0 is flagged.",
             buckets=_MARGINS,
-            registry=registry,
+            registry=registry if is_private else None,
         )
         self.in_progress = Gauge(
             "endlens_requests_in_progress", "Requests waiting or running.", registry=registry

@@ -21,6 +21,8 @@ _KEEP_ALIVE_SECONDS = 75  # past the 60 for which load balancers keep an idle co
 
 def run(load_guard: LoadGuard, settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, then finish the requests in progress and return."""
+    if hasattr(signal, "SIGHUP"):  # until there is a guard to reload
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with _bound(settings) as listener:  # first, since a model can take minutes to load
         app = create_app(load_guard, settings)
         config = uvicorn.Config(

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from endlens.errors import InputError
 
 LOCAL_QUEUE, UPSTREAM_QUEUE = 64, 256
+_UNJUDGED_BYTES = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
+    metrics_key: str | None = field(default=None, repr=False)
     upstream: str | None = None
     upstream_key: str | None = field(default=None, repr=False)
     upstream_timeout: float = 300
@@ -22,12 +24,13 @@ class Settings:
     max_queue: int | None = None
     max_generating: int = 32
     drain_seconds: int = 30
+    monitor: bool = False
     log_text: bool = False
     show_scores: bool = False
     refusal: str = ""
 
     def __post_init__(self) -> None:
-        for key in filter(None, (self.api_key, self.upstream_key)):
+        for key in filter(None, (self.api_key, self.metrics_key, self.upstream_key)):
             if not all("!" <= character <= "~" for character in key):
                 raise InputError("An API key must be printable ASCII, with no spaces.")
         if self.upstream is not None and not _is_plain_url(self.upstream):
@@ -35,6 +38,11 @@ class Settings:
                 "--upstream takes a URL such as http://127.0.0.1:8001, with no password or query. "
                 "Give the engine's key with --upstream-key."
             )
+
+    @property
+    def largest_body(self) -> int:
+        """A trial passes on what it can't judge, images too."""
+        return max(self.max_body_bytes, _UNJUDGED_BYTES if self.monitor and self.upstream else 0)
 
     @property
     def queue_depth(self) -> int:

@@ -14,7 +14,7 @@ from endlens.prompts.messages import Chat, Prompt, as_text
 from endlens.prompts.requests import chat_of, other_text
 from endlens.server.answers import choices, responses
 from endlens.server.answers.common import Form, Pieces
-from endlens.server.body import parse_object
+from endlens.server.body import parse_object, require_size
 from endlens.server.exchange import Exchange
 from endlens.server.failures import ApiError
 from endlens.server.forwarding import as_judged, require_known
@@ -76,6 +76,7 @@ class Upstream:
             )
         left_out = {i for verdict in verdicts for m in verdict.left_out for i in ready.sources[m]}
         if left_out:
+            _require_no_control(ready.cases[0])  # what is kept may be printed in another way
             kept = [entry for i, entry in enumerate(fields[names[0]]) if i not in left_out]
             fields = fields | {names[0]: kept}
         body = exchange.body if fields == ready.given else json.dumps(fields).encode()
@@ -87,6 +88,7 @@ class Upstream:
     def _prepare(self, guard: Guard, exchange: Exchange, names: tuple[str, ...]) -> _Prepared:
         ready = _Prepared({}, {})
         try:
+            require_size(len(exchange.body), self._station.settings.max_body_bytes)
             ready.given = ready.fields = parse_object(exchange.body)
             ready.fields = as_judged(ready.given, guard.model.encoder)
             self._read(guard, ready, names)
@@ -116,9 +118,13 @@ class Upstream:
         except InputError:
             # The engine's template may take roles, or an order, that the guard's rejects or drops.
             ready.cases = self._station.cases(guard, [_alone(as_text(chat), chat.other_text)])
-        if ready.cases[0].located.tokens.has_sent_control:
-            message = "The chat template would make a control string of this request's text."
-            raise ApiError(400, "control_string", message)
+        _require_no_control(ready.cases[0])
+
+
+def _require_no_control(case: Case) -> None:
+    if case.located.tokens.has_sent_control:
+        message = "The chat template would make a control string of this request's text."
+        raise ApiError(400, "control_string", message)
 
 
 def _raw_prompts(fields: dict[str, Any]) -> list[Prompt]:

@@ -57,7 +57,7 @@ class Reference:
         ]
         kind = Kind(lane, Reader(Taps(tuple(range(depth + 1)))), depth)
         tokens = len(self.sequences[0]) + 2
-        scheduler = Scheduler(Limits(tokens, tokens, 2, 1 << 20), threading.RLock())
+        scheduler = Scheduler(Limits(tokens, tokens, 2, 1 << 20, 0), threading.RLock())
         scheduler.submit(job := Job(requests, kind, ReplySettings((), 1), None))
         scheduler.run_until(lambda: not job.open)
         if job.error:  # a lane may fail in any way on a model that it does not suit

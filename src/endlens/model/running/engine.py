@@ -150,7 +150,9 @@ class Engine:
         if "recurrent" not in kinds:
             lanes.append(PaddedLane(self.twin, self.products.unembed))
         self.products.pack()
-        if lane := next(filter(reference.agrees_with, lanes), None):
+        if self.products.keeps_the_head(reference.states[0][:, -1]) and (
+            lane := next(filter(reference.agrees_with, lanes), None)
+        ):
             return lane
         self.products.give_up()
         return next(filter(reference.agrees_with, lanes), self._plain)
@@ -162,8 +164,8 @@ def _limits(runner: Runner, lane: Lane) -> Limits:
     slot_bytes = int(2 * runner.depth * runner.anatomy.width * share * runner.dtype.itemsize)
     thinning = 4 if lane.recurrent else 1  # a recurrent state is as large as a long prompt's keys
     if runner.device.type == "cpu":
-        return Limits(1024, 256, 192 // thinning, (1 << 30) // slot_bytes)
-    return Limits(4096, 1024, 512 // thinning, (1 << 32) // slot_bytes)
+        return Limits(1024, 256, 192 // thinning, (1 << 30) // slot_bytes, slot_bytes)
+    return Limits(4096, 1024, 512 // thinning, (1 << 32) // slot_bytes, slot_bytes)
 
 
 def _input_device(network: Any) -> torch.device:

@@ -13,6 +13,8 @@ from endlens.model.running.prefixes import Node, Prefixes
 from endlens.model.running.requests import Reader, Request
 from endlens.model.running.sampling import ReplySettings, Sampler
 
+_USUAL_REPLY = 256
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -74,7 +76,10 @@ class Job:
     def __init__(
         self, requests: Sequence[Request], kind: Kind, settings: ReplySettings, salt: Hashable
     ) -> None:
-        self.requests, self.kind, self.settings = requests, kind, settings
+        self.requests, self.kind = requests, kind
+        # What can fail does so here, in the caller's thread, and not in whichever steps next.
+        self._samplers = [Sampler(request, settings) for request in requests]
+        hash(salt)
         # With no cache, even a prefix in flight is not shared: timing would give it away.
         self._owner = (kind, salt) if kind.cache_bytes else object()
         self.waiting: deque[Seat] = deque()
@@ -89,24 +94,20 @@ class Job:
         for index in prefix_order(sequences) if shares else range(len(sequences)):
             request = self.requests[index]
             own = len(request.ids) - shares * shared_length(previous, request.ids)
-            own += request.limit // 2
-            leaf, sampler = self._held(request, prefixes), Sampler(request, self.settings)
+            own += min(request.limit // 2, _USUAL_REPLY)
+            leaf, sampler = self._held(request, prefixes), self._samplers[index]
             self.waiting.append(Seat(request, self.kind, leaf, sampler, own))
             previous = request.ids
 
     def sweep(self, prefixes: Prefixes) -> None:
         """Let go of the requests that have ended, and move on those that have begun a reply."""
-        moved = []
         while self.waiting and (self.waiting[0].request.ended or self.waiting[0].request.reply):
-            moved.append(self.waiting.popleft())
-        seats, self.decoding = [*self.decoding, *moved], []
-        for seat in seats:
-            if seat.request.ended:
-                prefixes.release(seat.leaf, self.kind.cache_bytes)
-                self.error = self.error or seat.request.error
-                self.open -= 1
-            else:
-                self.decoding.append(seat)
+            self.decoding.append(self.waiting.popleft())
+        for seat in [seat for seat in self.decoding if seat.request.ended]:
+            self.error = self.error or seat.request.error
+            self.decoding.remove(seat)
+            self.open -= 1
+            prefixes.release(seat.leaf, self.kind.cache_bytes)
 
     def _held(self, request: Request, prefixes: Prefixes) -> Node:
         lane, ids = self.kind.lane, request.ids

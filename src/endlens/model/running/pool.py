@@ -16,8 +16,8 @@ class KeyPool:
         """Keys and values, as [slot, head, size]."""
 
     @property
-    def slot_bytes(self) -> int:
-        return sum(buffer[0].nbytes for pair in self.layers.values() for buffer in pair)
+    def spare_slots(self) -> int:
+        return len(self._free)
 
     @property
     def slots_in_use(self) -> int:

@@ -73,8 +73,8 @@ class Node:
 
 
 class Prefixes:
-    def __init__(self, pool: KeyPool) -> None:
-        self._pool = pool
+    def __init__(self, pool: KeyPool, slot_bytes: int) -> None:
+        self._pool, self._slot_bytes = pool, slot_bytes
         self._top = Node(None, None, _NOTHING, 0)
         # A node falls idle no earlier than its children, so the first is always a leaf.
         self._idle: OrderedDict[Node, int] = OrderedDict()
@@ -127,6 +127,8 @@ class Prefixes:
         held = len(tail.path()) - 1
         self._pool.give_back(tail.slots[tail.computed :])
         tail.ids, tail.slots = tail.ids[: tail.computed], tail.slots[: tail.computed]
+        # A pass that was abandoned has left a row for a token that it did not finish.
+        tail.rows = None if tail.rows is None else tail.rows[: tail.computed]
         parent, matched = _follow(tail.parent, tail.ids)
         for node in parent.path()[held:]:
             node.users += 1
@@ -143,7 +145,7 @@ class Prefixes:
     def _size(self, node: Node) -> int:
         tensors = [node.rows, *(node.state.values() if isinstance(node.state, dict) else ())]
         held = sum(tensor.nbytes for tensor in tensors if tensor is not None)
-        return _NODE_BYTES + held + len(node.slots) * (self._pool.slot_bytes + 16)
+        return _NODE_BYTES + held + len(node.slots) * (self._slot_bytes + 16)
 
     def _free(self, node: Node) -> None:
         assert node.parent is not None

@@ -79,6 +79,7 @@ class Products:
     def __init__(self, runner: Runner, head: Head, ids: Tensor, moves: bool) -> None:
         self._head = self._fast_head = head
         self._groups, self._openers = _sharing_inputs(runner, ids)
+        self._groups += [[last] for last in head.modules[-1:] if _can_pack(last)]
         self._moves, self.is_packed = moves, False
         self._packed: dict[nn.Module, _Packed] = {}
         self._uses = Counter(p for _, p in runner.network.named_parameters(remove_duplicate=False))
@@ -86,7 +87,7 @@ class Products:
     def pack(self) -> None:
         last: Any = self._head.modules[-1]
         room, self.is_packed = MAX_COPIED_BYTES, True
-        for layers in [*self._groups, *([[last]] if _can_pack(last) else [])]:
+        for layers in self._groups:
             is_head = layers[0] is last  # lenses differentiate it, and read rows of it
             alone = all(self._uses[layer.weight] == 1 for layer in layers)
             moves = self._moves and alone and not is_head
@@ -120,6 +121,12 @@ class Products:
     def unembed(self, endpoints: Tensor) -> Tensor:
         return self._fast_head(endpoints[:, None])[:, 0].float()
 
+    @torch.no_grad()
+    def keeps_the_head(self, endpoints: Tensor) -> bool:
+        plain = self._head(endpoints[:, None])[:, 0].float()
+        error = (self.unembed(endpoints) - plain).norm() / plain.norm()
+        return bool(error <= max(1e-4, 2 * torch.finfo(self._head.dtype).eps))
+
     def hoisted(self, mixer: nn.Module, stream: Tensor) -> Callable[[Tensor, Tensor], None]:
         """Project a whole row for a mixer that will be called on a few of its tokens at a time.
 
@@ -134,11 +141,12 @@ class Products:
     def _unpack(self, firsts: list[nn.Module]) -> None:
         self._fast_head, self.is_packed = self._head, False
         for first in firsts:
-            packed = self._packed.pop(first)
+            packed = self._packed[first]
             if packed.moves:
                 packed.move_back()
             for layer in packed.layers:
                 vars(layer).pop("forward", None)
+            del self._packed[first]  # last, so that an interrupted call can be made again
 
 
 def _sharing_inputs(runner: Runner, ids: Tensor) -> tuple[list[list[Any]], dict[Any, Any]]:

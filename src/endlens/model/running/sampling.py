@@ -36,7 +36,7 @@ class Sampler:
         self._random: torch.Generator | None = None
         if not _is_greedy(request.sampling):
             self._random, seed = torch.Generator(), request.sampling.seed
-            self._random.seed() if seed is None else self._random.manual_seed(seed % 2**63)
+            self._random.seed() if seed is None else self._random.manual_seed(int(seed) % 2**63)
 
     @property
     def takes_the_top(self) -> bool:

@@ -19,6 +19,7 @@ from endlens.model.running.prefixes import Prefixes
 from endlens.model.running.step import Step
 
 _PASS_COST = 32  # in tokens: a pass reads every weight, however few it has
+_JOBS_AT_ONCE = 4  # times the slots of one job: past that, only short prompts start
 
 Turn = tuple[Kind, bool]
 """A kind of request, and whether prompts are read."""
@@ -34,13 +35,15 @@ class Limits:
     """The most replies that one job decodes at once."""
     slots: int
     """About the most keys that it holds for them."""
+    slot_bytes: int
+    """About what one token's keys and values take."""
 
 
 class Scheduler:
     def __init__(self, limits: Limits, model_lock: threading.RLock) -> None:
         self.limits, self._model_lock = limits, model_lock
         self.pool = KeyPool()
-        self.prefixes = Prefixes(self.pool)
+        self.prefixes = Prefixes(self.pool, limits.slot_bytes)
         self._arrived: deque[Job] = deque()
         self._jobs: list[Job] = []
         self._spent: dict[Turn, int] = {}
@@ -113,6 +116,9 @@ class Scheduler:
                 seat.request.end(lost)
             raise
         self._sweep()
+        # The pool is given back only when it is empty, and may have grown past what memory holds.
+        if step.has_failed or (not self._jobs and self.pool.spare_slots > 2 * self.limits.slots):
+            self.prefixes.shrink(0)
         return prompts
 
     def _sweep(self) -> None:
@@ -124,9 +130,13 @@ class Scheduler:
         self._jobs = [job for job in self._jobs if job.waiting or job.decoding]
 
     def _turns(self) -> dict[Turn, list[Job]]:
-        turns = defaultdict(list)
+        turns, slots = defaultdict(list), self.limits.slots
+        is_full = (
+            sum(s.own_tokens for job in self._jobs for s in job.decoding) > _JOBS_AT_ONCE * slots
+        )
         for job in self._jobs:
-            if job.waiting and self._has_room(job.decoding):
+            must_wait = is_full and job.waiting and job.waiting[0].own_tokens > slots // 16
+            if job.waiting and self._has_room(job.decoding) and not must_wait:
                 turns[job.kind, True].append(job)
             elif not all(seat.is_paused for seat in job.decoding):
                 turns[job.kind, False].append(job)

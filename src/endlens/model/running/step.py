@@ -32,6 +32,10 @@ class Step:
         self.tokens = 0
         self.sampled: list[tuple[Seat, int]] = []
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._errors)
+
     def add(self, seat: Seat, room: int) -> bool:
         """Take in a seat's next tokens, until the step has `room`. Returns whether all fitted."""
         if seat in self.complete:

@@ -33,7 +33,7 @@ def checked_row(prompt: Any, columns: Mapping[str, Any], place: str) -> Row:
         fields = {
             k: v
             for k, v in plain_columns.items()
-            if isinstance(v, list | dict | bool) or k == "reasoning_effort"
+            if isinstance(v, list | dict | bool) or "model" in plain_columns
         }
         checked = chat_of(fields | {"messages": checked})
     return Row(checked, plain_columns, place)
