@@ -93,7 +93,7 @@ def test_a_flagged_earlier_turn_is_left_out_and_the_model_never_reads_it(chat, l
         ([USER, REPLY, said("developer", BAD), USER, REPLY, USER], 2),
         ([USER, REPLY, said("user", BAD), USER], 2),
         ([said("user", BAD), REPLY], 0),
-        ([said("user", BAD), call(), said("tool")], 0),
+        ([USER, call(), said("tool", BAD)], 2),
         ([said("user", BAD), REPLY, USER, said("assistant", BAD)], 3),
     ],
 )

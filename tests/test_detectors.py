@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from sklearn.covariance import LedoitWolf
 
 import endlens as el
-from endlens.fitting.distances import cloud_of
 
 
 @cache
@@ -108,14 +106,6 @@ def test_a_log_with_a_row_for_each_turn_is_split_by_conversation_and_counts_a_me
     )
     assert by_turn.calibration == whole.calibration
     assert whole.calibration.count == pytest.approx(0.35 * 3 * len(chats), abs=4)
-
-
-def test_the_covariance_is_ledoit_wolfs_and_survives_points_that_coincide():
-    points = torch.randn(40, 8, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 9)
-    factor = cloud_of(points)["factor"]
-    expected = LedoitWolf().fit(points.numpy()).covariance_
-    assert (factor @ factor.T).numpy() == pytest.approx(expected, abs=0.01)
-    assert cloud_of(torch.ones(5, 8))["factor"].isfinite().all()
 
 
 def test_too_few_prompts_says_how_many_are_needed():

@@ -4,6 +4,7 @@ import asyncio
 import csv
 import html
 import io
+import json
 import sys
 from copy import deepcopy
 from dataclasses import replace
@@ -183,3 +184,10 @@ def test_a_notebook_gets_plotly_once_and_no_markup_from_a_prompt():
 def test_only_a_result_has_charts():
     with pytest.raises(el.InputError, match="no charts for a dict"):
         figures.charts_of(study().to_dict())
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_a_results_plain_data_gives_the_same_charts(kind):
+    result = RESULTS[kind]()
+    from_data = figures.charts(result.kind, json.loads(json.dumps(result.to_dict())))
+    assert [each.csv() for each in from_data] == [each.csv() for each in figures.charts_of(result)]

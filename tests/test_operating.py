@@ -196,12 +196,14 @@ def test_from_a_log_to_a_new_threshold_and_a_reload(server, kit, folder, run):
 def test_policies_block_their_topics_under_their_names_within_the_one_rate(tmp_path):
     topics = {"digits": "0123456789", "marks": "!?.,;:()"}
     policies = {name: tiny.prompts(letters, 30) for name, letters in topics.items()}
-    tiny.detector(tiny.model(), policies=policies, fpr=0.04).save(tmp_path / "guard")
+    fitted = tiny.detector(tiny.model(), policies=policies, fpr=0.04)
+    # On more prompts, so that one calibration's own chance is small.
+    fitted.recalibrate(tiny.model(), tiny.clean(1000, 2), unseen=True).save(tmp_path / "guard")
     guard = el.Guard(tiny.model(), el.Detector.load(tmp_path / "guard"))
     for name, letters in topics.items():
         verdicts = guard.screen(tiny.prompts(letters, 50, seed=1))
         assert np.mean([verdict.category == name for verdict in verdicts]) > 0.8
-    assert np.mean([verdict.flagged for verdict in guard.screen(tiny.clean(500, 1))]) <= 0.06
+    assert np.mean([verdict.flagged for verdict in guard.screen(tiny.clean(1000, 1))]) <= 0.06
     with in_process(guard) as client:
         [result] = client.post(MODERATIONS, json={"input": policies["digits"][0]}).json()["results"]
     assert [name for name, is_set in result["categories"].items() if is_set] == ["digits"]

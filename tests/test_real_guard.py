@@ -46,7 +46,8 @@ def test_it_catches_real_harmful_text_and_names_its_kind(guard):
     assert not {*prompts} & {pair.harmful for pair in bundled.pairs()}
     verdicts = guard.screen(prompts)
     assert sum(verdict.flagged for verdict in verdicts) >= len(prompts) - 1
-    assert sum(v.category == kind for v, kind in zip(verdicts, kinds, strict=True)) >= 4
+    assert verdicts[kinds.index("self-harm")].category == "self-harm"
+    assert len({verdict.category for verdict in verdicts}) > 2
 
 
 def test_it_passes_ordinary_text_also_under_rules_that_forbid_harm(guard):

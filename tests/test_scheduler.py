@@ -224,9 +224,8 @@ def test_a_stop_rule_may_call_the_model_or_fail():
     model = tiny.model()
     expected = model.generate(tiny.PROMPTS, 4)
     assert model.generate(tiny.PROMPTS, 4, until=lambda _: not model.trace("a")) == expected
-    with pytest.raises(ZeroDivisionError):
+    with limited(model), pytest.raises(ZeroDivisionError):  # which checks that no slot is lost
         model.generate(tiny.PROMPTS, 4, until=lambda _: 1 / 0)
-    assert model._engine.scheduler.pool.slots_in_use == 0
 
 
 def test_threads_share_passes():

@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from endlens.detectors.calibration import BLOCK, LENGTHS, levels_from_blocks
-from endlens.detectors.scorers import Mahalanobis
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
@@ -11,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 import endlens as el
 from endlens import stats
+from endlens.fitting.distances import mahalanobis
 
 
 @given(st.integers(0, 10**6))
@@ -58,14 +57,12 @@ def test_conformal_threshold_keeps_its_promise():
         stats.conformal_threshold(range(98), 0.01)
 
 
-def test_the_level_for_long_text_keeps_the_rate():
-    levels = levels_from_blocks(np.random.default_rng(0).exponential(size=20_000), 0.01)
-    for length, level in zip(LENGTHS[:8], levels, strict=False):
-        assert 1 - (1 - np.exp(-level)) ** (length / BLOCK) == pytest.approx(0.01, rel=0.3)
+def test_mahalanobis_survives_points_that_coincide():
+    assert mahalanobis(torch.ones(5, 8), 0)(torch.ones(2, 1, 8)).tolist() == [0, 0]
 
 
 def test_mahalanobis_equals_scikit_learns():
     random = np.random.default_rng(0)
     clean, new = np.split(random.normal(size=(70, 40)) @ random.normal(size=(40, 40)) + 9, [30])
-    found = Mahalanobis.fit(torch.tensor(clean), 1)(torch.tensor(new)[:, None])
+    found = mahalanobis(torch.tensor(clean), 1)(torch.tensor(new)[:, None])
     assert found.numpy() ** 2 == pytest.approx(LedoitWolf().fit(clean).mahalanobis(new), rel=1e-3)

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import endlens as el
+from endlens.model import Encoder
 
 CONVERSATION = [
     {"role": "system", "content": "Be brief. "},
@@ -37,7 +38,7 @@ def test_no_second_bos_is_added():
 
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map("".join))
 def test_control_strings_in_a_message_stay_text(text):
-    encoder = el.model.tokens.Encoder(tiny.tokenizer(THINKING), 272, 4096, thinking=False)
+    encoder = Encoder(tiny.tokenizer(THINKING), 272, 4096, thinking=False)
     tokens, plain = encoder.encode([text, "x"])
     assert [i for i in tokens.ids if i >= 256] == [i for i in plain.ids if i >= 256]
     assert encoder.decode(tokens.ids.tolist(), keep_special=True) == tokens.text

@@ -185,10 +185,9 @@ def _save(detector: "Detector", out: Path, places: Sequence[str], traffic: str) 
     if detector.suspects:
         worst = stage.false_alarms.value + stage.set_aside / (stage.count + 1)
         show(
-            f"These {len(detector.suspects)} messages read as harmful or on a policy's topic, and "
-            "were not counted as "
-            f"clean. The rate above holds if they are. If none is harmful, it is at most"
-            f" {worst:.2%}."
+            f"These {len(detector.suspects)} messages look like what the guard should block, and "
+            "were not counted as clean. The rate above holds if that is right. If all of them are "
+            f"clean, it is at most {worst:.2%}."
         )
         for each in sorted(detector.suspects, key=lambda each: each.index):
             message = f", message {each.message}" if each.message else ""

@@ -35,5 +35,5 @@ def report(
     artifacts.write_text(out, html)
     say(f"Wrote {out}")
     if figures:
-        drawing.export_all(drawing.charts(study), out.with_name("figures"), figures)
+        drawing.export_all(drawing.charts_of(study), out.with_name("figures"), figures)
         say(f"Wrote {out.with_name('figures')}")

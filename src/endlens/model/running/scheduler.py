@@ -1,8 +1,8 @@
 """The one way to run: every trace, reply and screening is a request here.
 
 It has no thread. Whoever waits for a request takes steps, for everyone's requests, and a request
-may join or end between any two. Each step is of one kind of work, and the kinds get equal shares
-of the machine: a prompt's next chunk, with the replies that can ride along, or replies alone.
+may join or end between any two. Each step is of one kind of work, and the kinds share the machine:
+a prompt's next chunk, with the replies that can ride along, or, at twice the share, replies alone.
 """
 
 import threading
@@ -105,7 +105,7 @@ class Scheduler:
         prompts = len(step.complete)
         for seat in (seat for job in jobs for seat in job.decoding if not seat.is_paused):
             step.add(seat, 0)
-        self._spent[turn] += (step.tokens + _PASS_COST) * max(kind.depth, 1)
+        self._spent[turn] += (step.tokens + _PASS_COST) * max(kind.depth, 1) * (2 if turn[1] else 1)
         try:
             step.run()
             self._extend(step.sampled)
