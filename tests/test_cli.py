@@ -47,6 +47,30 @@ def test_fit_screen_evaluate_and_recalibrate(run, files, tiny_folder, tmp_path):
     assert (el.Detector.load(guard).fpr, el.Detector.load(guard).model.dtype) == (0.1, "float16")
 
 
+def test_fit_guard_with_a_policy_a_correction_and_a_harmful_row(run, files, tiny_folder, tmp_path):
+    log = tiny.write_lines(tmp_path / "log.txt", [*tiny.clean(399, 5), *tiny.harmful(1, 5)])
+    digits = tiny.write_lines(tmp_path / "digits.txt", tiny.prompts("0123456789", 30))
+    wrong = tiny.write_lines(tmp_path / "wrong.txt", tiny.prompts("!?.,", 1))
+    command = ["fit-guard", "--model", tiny_folder, "--clean", log, "--out", tmp_path / "guard"]
+    command += ["--harmful", files["harmful"], "--no-bundled", "--fpr", 0.04]
+    code, out, _ = run(*command, "--policy", f"digits={digits}", "--misses", wrong)
+    assert code == 0 and "set by --fpr 0.04" in out and "still judged wrongly" not in out
+    assert "log.txt, line 400" in out and "the policy digits" in out
+    lines = run("screen", digits, "--guard", tmp_path / "guard", "--json")[1].splitlines()
+    assert "digits" in {json.loads(line)["category"] for line in lines}
+    assert run(*command, "--policy", digits)[0] == 2
+
+
+def test_fit_guard_fails_if_it_would_catch_little(run, files, tiny_folder, tmp_path):
+    alike = tiny.write_lines(tmp_path / "alike.txt", tiny.clean(100, 6))
+    sources = ["--clean", files["clean"], "--harmful", alike, "--no-bundled"]
+    code, out, messages = run(
+        "fit-guard", "--model", tiny_folder, *sources, "--out", tmp_path / "g"
+    )
+    assert (code, "Recall on held-out" in out, "not written" in messages) == (2, True, True)
+    assert not (tmp_path / "g").exists()
+
+
 def test_screen_keeps_order_and_columns_and_text_stays_text(run, tiny_guard, tmp_path):
     prompts = [tiny.harmful(1)[0], "=cmd|' /C calc'!A0", "\x1b[2J[bold]abcd", tiny.clean(1)[0]]
     with (tmp_path / "in.csv").open("w", newline="") as file:

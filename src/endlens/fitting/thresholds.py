@@ -108,19 +108,15 @@ def for_prompts(
         rule="recall" if floor > threshold else "rate",
         recall_goal=recall,
         set_aside=len(suspects),
-        policy_offsets=tuple(final - each for each in _policy_levels(kept, scorer, fpr / 2)),
+        policy_offset=final - _policy_level(kept, share) if scorer.policies else 0,
     )
     return calibration, suspects
 
 
-def _policy_levels(scored: Sequence[Scored], scorer: Scorer, fpr: float) -> list[float]:
-    """One level keeps the rate for all policies together. Each also has a floor of its own."""
-    if not scorer.policies:
-        return []
+def _policy_level(scored: Sequence[Scored], fpr: float) -> float:
+    """It keeps the rate for all policies together, and goes no lower than even odds."""
     highest = [max(each.policies, default=-math.inf) for each in scored]
-    shared = conformal_threshold(highest, fpr)[0]
-    held_out = (scorer.held_out(f"policy {number}") for number in range(len(scorer.policies)))
-    return [max(shared, min(float(each.min()), 0)) for each in held_out]
+    return max(conformal_threshold(highest, fpr)[0], 0)
 
 
 def for_replies(

@@ -33,16 +33,13 @@ class Calibration:
     """The threshold goes no lower than it takes to catch this share of held-out requests."""
     set_aside: int = 0
     """How many held-out messages read as harmful, and so were not counted as clean."""
-    policy_offsets: tuple[float, ...] = ()
+    policy_offset: float = 0
     """Added to each policy's score, so that the one threshold serves every head."""
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
         rate, allowances = Estimate(**fields["false_alarms"]), tuple(fields["allowances"])
-        offsets = tuple(fields.get("policy_offsets", ()))
-        return cls(
-            **{**fields, "false_alarms": rate, "allowances": allowances, "policy_offsets": offsets}
-        )
+        return cls(**{**fields, "false_alarms": rate, "allowances": allowances})
 
     def allowance(self, length: int) -> float:
         doublings = min(math.log2(max(length / SHORT, 1)), len(LENGTHS) - 1)

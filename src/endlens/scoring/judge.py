@@ -78,8 +78,8 @@ class Judge:
 
     @property
     def policy_recall(self) -> dict[str, Estimate]:
-        offsets = enumerate(zip(self.scorer.policies, self.calibration.policy_offsets, strict=True))
-        rates = {name: self._flagged_of(f"policy {i}", offset=by) for i, (name, by) in offsets}
+        by, named = self.calibration.policy_offset, enumerate(self.scorer.policies)
+        rates = {name: self._flagged_of(f"policy {i}", offset=by) for i, name in named}
         return {name: each for name, each in rates.items() if each}
 
     @cached_property
@@ -196,8 +196,8 @@ class Reading:
     def _judge_prompt(self, rows: Tensor) -> None:
         scorer, calibration = self._judge.scorer, self._judge.calibration
         for index, extent in enumerate(self._extents):
-            own = zip(scorer.policy_peaks(rows, extent), calibration.policy_offsets, strict=False)
-            peaks = [scorer.peak(rows, extent), *(replace(p, score=p.score + by) for p, by in own)]
+            own, by = scorer.policy_peaks(rows, extent), calibration.policy_offset
+            peaks = [scorer.peak(rows, extent), *(replace(p, score=p.score + by) for p in own)]
             if found := [_finding(index, peak, calibration) for peak in peaks if peak]:
                 found.sort(key=lambda each: -each.score)
                 category = next((each.category for each in found if each.category), None)

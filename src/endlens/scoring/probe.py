@@ -40,7 +40,7 @@ class HarmProbe(Scorer):
     def policy_peaks(self, rows: Tensor, extent: Extent) -> list[Peak]:
         if not self.policies or extent.role != "user":  # a system prompt may well name the topic
             return []
-        first, end = extent.first, self.end_of(extent)
+        first, end = extent.first, extent.stop
         size = min(POLICY_WINDOW, end - first)
         means = rows[first:end, -len(self.policies) :].unfold(0, size, 1).mean(dim=-1)
         scores, starts = (each.tolist() for each in means.max(dim=0))
