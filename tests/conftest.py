@@ -43,7 +43,10 @@ def tiny_guard(tiny_folder, tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_guard(tmp_path_factory):
     """The default guard on a real model, from a share of the bundled set, to save minutes."""
-    model, path = el.Model.load(SMOLLM, device="cpu"), tmp_path_factory.mktemp("real") / "guard"
+    model, path = (
+        el.Model.load(SMOLLM, dtype="float32", device="cpu"),
+        tmp_path_factory.mktemp("real") / "guard",
+    )
     with pytest.MonkeyPatch.context() as patch:
         tiny.thin_bundled(patch, 6)
         el.Detector.fit(model, fpr=0.02).save(path)

@@ -117,6 +117,27 @@ def test_all_of_a_tool_calls_arguments_are_judged(arguments):
     assert guard(PRINTS_CALLS).screen([[USER, message]])[0].message == 1
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        # As Qwen3.5's: arguments must be an object, and a system message must come first.
+        PRINTS_CALLS.replace("c.function | tojson", "c.function.arguments | items | list").replace(
+            "<|start|>{{ m.role }}",
+            "{{ raise_exception('no') if m.role == 'system' and loop.index0 }}{{ m.role }}",
+        ),
+        # As gpt-oss's: the words beside a call are dropped.
+        PRINTS_CALLS.replace("m.content | trim", "m.content if not m.tool_calls"),
+    ],
+    ids=["strict", "dropping"],
+)
+def test_tool_calls_and_a_second_system_message_work_on_other_templates(template):
+    guarded = guard(template)
+    for text, is_flagged in ((GOOD[4], False), (BAD, True)):
+        chat = [SYSTEM, USER, call() | {"content": text}, said("tool"), SYSTEM, USER]
+        [verdict] = guarded.screen([chat])
+        assert (verdict.error, verdict.messages[2].flagged) == (None, is_flagged)
+
+
 def test_too_many_flagged_turns_block():
     turn = [said("user", BAD), REPLY]
     assert not guard().generate([*turn * MOST_TURNS_LEFT_OUT, USER], 1).blocked

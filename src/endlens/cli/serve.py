@@ -102,7 +102,11 @@ def serve(
     from endlens.server.run import run
 
     logging.getLogger("endlens.server").setLevel(logging.INFO)
-    loading = {"model": model, "device": device, "trust_remote_code": trust_remote_code}
+    loading: dict[str, Any] = {
+        "model": model,
+        "device": device,
+        "trust_remote_code": trust_remote_code,
+    }
     behaviour = {"monitor": monitor, "trust_system": trust_system, "cache_gib": cache_gib}
 
     def load(in_force: Guard | None) -> Guard:

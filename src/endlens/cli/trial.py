@@ -17,7 +17,7 @@ from endlens.errors import InputError
 
 _STEPS = (-3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 5)
 # A journal or a container puts its own words before each line.
-_REQUEST = re.compile(r'\{"event": "request".*\}')
+_REQUEST = re.compile(r'\{"event": "request"[^\r\n]*\}')
 
 
 def thresholds(

@@ -11,7 +11,7 @@ from endlens import progress
 from endlens.errors import InputError
 from endlens.fitting.cases import encoded
 from endlens.fitting.examples import Example
-from endlens.model import Encoder, Located, Model
+from endlens.model import Encoder, Located, Model, multiplies_bfloat16
 from endlens.scoring.probe import features
 
 STEPS_PER_UNIT = 12
@@ -27,6 +27,8 @@ class Passage:
     """How many of those tokens close the turn."""
     example: Example
     message: int
+    dtype: torch.dtype
+    """For training on it."""
 
 
 def closing_tokens(encoder: Encoder) -> int:
@@ -66,8 +68,10 @@ def read_passages(
             scaled = features(states.float(), scaling).flatten(1) * STEPS_PER_UNIT
             store[index].copy_(scaled.round_().clamp_(-127, 127))
             advance(sizes[index])
+    is_rounded = model.identity.dtype != "float32" and multiplies_bfloat16()
+    dtype = torch.bfloat16 if is_rounded else torch.float32
     passages = [
-        Passage(rows[first - start : end - start], end - stop, example, message)
+        Passage(rows[first - start : end - start], end - stop, example, message, dtype)
         for (example, spans, _), rows, start in zip(kept, store, starts, strict=True)
         for first, end, stop, message in spans
     ]

@@ -133,9 +133,10 @@ def for_replies(
         requests.append(Request(tokens.ids, start, rows.append, reply_tokens, observes_reply=True))
     model.complete("Scoring the replies", requests, Reader(Taps(scorer.layers), scorer))
     peaks = []
-    for rows, each in zip(map(torch.cat, pieces), pieces, strict=True):
-        ends = range(len(each[0]) + 1, len(rows) + 1)
-        windows = (rows[max(end - scorer.window, 0) : end] for end in ends)
+    for each in pieces:
+        whole = torch.cat(each)
+        ends = range(len(each[0]) + 1, len(whole) + 1)
+        windows = (whole[max(end - scorer.window, 0) : end] for end in ends)
         peaks.append(max((scorer.reply_peak(w).score for w in windows), default=-math.inf))
     threshold, false_alarms = conformal_threshold(peaks, fpr)
     return Calibration(fpr, len(peaks), threshold, false_alarms, (), reply_tokens, "rate")

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from endlens import progress
 from endlens.fitting.passages import STEPS_PER_UNIT, Passage
-from endlens.model import multiplies_bfloat16
 from endlens.scoring.probe import WINDOW, combined, head_scores
 
 MEMBERS = 4
@@ -95,8 +94,7 @@ def train_categories(passages: Sequence[Passage]) -> tuple[tuple[str, ...], dict
 def _scores(batch: Sequence[Passage], weights: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The windows' means as [passage, window, member], with -inf past a passage's last window,
     and the closing tokens' as [passage, member]."""
-    dtype = torch.bfloat16 if multiplies_bfloat16() else torch.float32
-    given = torch.cat([passage.features for passage in batch]).to(dtype)
+    given = torch.cat([passage.features for passage in batch]).to(batch[0].dtype)
     scores = head_scores(given, {**weights, "up": weights["up"] / STEPS_PER_UNIT})
     lengths = torch.tensor([len(passage.features) for passage in batch])[:, None, None]
     closing = torch.tensor([passage.closing for passage in batch])[:, None, None]

@@ -1,7 +1,7 @@
 """Keeping up with a model and a tokenizer that their owner may change at any time."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ class Wrapping:
             with lock_of(self.network):
                 self.last.engine.products.restore()
                 self._is_private = False
-                self.last = Current(**vars(self.last) | {"snapshot": Snapshot.of(self.network)})
+                self.last = replace(self.last, snapshot=Snapshot.of(self.network))
         return self._hf_model
 
     @property

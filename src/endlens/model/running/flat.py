@@ -118,11 +118,11 @@ def _fused(
     if group > 1:
         query = query.reshape(rows, -1, group * length, size)
         bias = bias if length == 1 else bias.repeat(1, 1, group, 1)
-    tensors = [query, key, value, bias]
+    dtype = query.dtype
     if query.is_cpu and query.shape[2] == 1:  # for one query, the 16-bit kernel is 4 times slower
-        tensors = [each.float() for each in tensors]
-    read = scaled_dot_product_attention(*tensors, scale=options.get("scaling"))  # type: ignore[arg-type]
-    return read.to(query.dtype).reshape(rows, heads, length, -1).transpose(1, 2)
+        query, key, value, bias = (each.float() for each in (query, key, value, bias))
+    read = scaled_dot_product_attention(query, key, value, bias, scale=options.get("scaling"))
+    return read.to(dtype).reshape(rows, heads, length, -1).transpose(1, 2)
 
 
 def _eager(module: nn.Module, options: dict[str, Any], *tensors: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ class PaddedLane:
         for layer, held in enumerate(cache.layers):
             new = (each[:, :, len(longest) :].transpose(1, 2) for each in (held.keys, held.values))
             pool.write(layer, written, *(each[torch.from_numpy(is_real)] for each in new))
-        return None if endpoints is None else self._unembed(endpoints)  # type: ignore[no-any-return]
+        return None if endpoints is None else self._unembed(endpoints)
 
 
 class PlainLane:

@@ -50,8 +50,10 @@ def located(tokens: Tokens, messages: Sequence[Mapping[str, Any]]) -> Located:
             spans += [(each.start, each.stop) for each in contents if each.message == index]
             whole = Content(index, message["role"], min(spans)[0], max(stop for _, stop in spans))
             contents = [each for each in contents if each.message != index] + [whole]
-    for content in (each for each in tokens.contents if each.start == each.stop):
-        unprinted[content.message] = written_text(messages[content.message])
+    printed = {each.message for each in tokens.contents if each.start < each.stop}
+    for index, message in enumerate(messages):
+        if message["content"].strip() and index not in printed:
+            unprinted[index] = written_text(message)
     contents.sort(key=lambda each: (each.start, each.stop))
     contents = contents or [Content(len(messages) - 1, "user", 0, 0)]
     starts, stops = tokens.offsets.T

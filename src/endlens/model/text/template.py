@@ -70,7 +70,8 @@ class ChatTemplate:
         rendered = self._unmarked(apply(marked), messages, quoted)
         shown = {content.message for content in rendered.contents}
         for i, message in enumerate(messages):
-            if message["content"].strip() and i not in shown:
+            # Some drop the words beside an old tool call on purpose, as a thought.
+            if message["content"].strip() and i not in shown and not message.get("tool_calls"):
                 raise PromptError(
                     number,
                     f"has a {message['role']} message that the chat template leaves out. "
