@@ -136,6 +136,6 @@ def test_a_huge_first_token_does_not_mislead_the_search_in_bfloat16(family):
     found, expected = (
         m._engine.twin.anatomy.blocks for m in (el.Model(hf, tiny.tokenizer()), tiny.model(family))
     )
-    assert [(b.parallel, type(b.midpoint)) for b in found] == [
-        (b.parallel, type(b.midpoint)) for b in expected
+    assert [(b.parallel, b.has_mid, b.midpoint is b.mlp) for b in found] == [
+        (b.parallel, b.has_mid, b.midpoint is b.mlp) for b in expected
     ]
