@@ -160,12 +160,12 @@ def _save(detector: "Detector", out: Path, places: Sequence[str], traffic: str) 
         f"{detector.scorer.name} at layers {layers}: it needs {detector.blocks} of "
         f"{detector.model.depth} blocks."
     )
-    rule = (
-        f"--recall {stage.recall_goal:g}, since --fpr alone would put it lower"
-        if detector.recall
-        else "the guard's own floor"
-    )
-    rule = rule if stage.rule == "recall" else f"--fpr {stage.fpr:g}"
+    if stage.rule != "recall":
+        rule = f"--fpr {stage.fpr:g}"
+    elif detector.recall:
+        rule = f"--recall {stage.recall_goal:g}, since --fpr alone would put it lower"
+    else:
+        rule = "the guard's own floor"
     show(f"Threshold {stage.threshold:.3f}, set by {rule}.")
     show(
         f"False alarms on messages like the {stage.count:,} held out of {traffic}: at most "

@@ -20,11 +20,12 @@ def last_token_attention(runner: Runner, ids: Ids) -> dict[int, Tensor]:
             if isinstance(item, Tensor) and item.shape[-2:] == (len(ids), len(ids)):
                 weights[layer] = item[0, :, -1].float().mean(dim=0).cpu()
 
-    last_only = {"logits_to_keep": 1} if "logits_to_keep" in runner.takes else {}
     # Fused kernels never form the weights.
     with hooking() as hooks, evaluating(runner.network), attending_with(runner, "eager"):
         for layer, block in enumerate(runner.anatomy.blocks, 1):
             if block.kind == "softmax" and block.mixer is not None:
                 hooks.after_whole(block.mixer, partial(keep, layer))
-        runner.network(input_ids=runner.tensor(ids[None]), use_cache=False, **last_only)
+        runner.network(
+            input_ids=runner.tensor(ids[None]), use_cache=False, **runner.last_logits_only
+        )
     return weights

@@ -108,7 +108,7 @@ class PlainLane:
         with evaluating(runner.network):
             if not segment.needs_logits:
                 return runner.run(work, places, arguments, narrow=False)
-            last_only = {"logits_to_keep": 1} if "logits_to_keep" in runner.takes else {}
-            output = runner.run_whole(work, places, arguments | last_only | {"use_cache": True})
+            arguments |= runner.last_logits_only | {"use_cache": True}
+            output = runner.run_whole(work, places, arguments)
         segment.state = next((output[name] for name in CACHE_NAMES if name in output), None)
         return require_finite(output.logits[:, -1].float().clamp_min(-1e30))

@@ -42,6 +42,7 @@ class Runner:
         self.dtype: torch.dtype = network.dtype
         self.depth = len(anatomy.blocks)
         self.takes = set(inspect.signature(type(network).forward).parameters)
+        self.last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in self.takes else {}
         self.cache_name = next((n for n in CACHE_NAMES if n in self.takes), "past_key_values")
 
     def arguments(self, ids: Ids, positions: Ids, cache: Any = None) -> dict[str, Any]:

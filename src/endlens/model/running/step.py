@@ -69,13 +69,12 @@ class Step:
         return True
 
     def run(self) -> None:
-        order = {segment: number for number, segment in enumerate(self._segments.values())}
-        batches = list(self._kind.lane.batches(list(order))) if order else []
+        segments = list(self._segments.values())
+        batches = list(self._kind.lane.batches(segments)) if segments else []
         order = {segment: number for number, batch in enumerate(batches) for segment in batch}
         for seat in (seat for seat in self._routes if seat in self.complete):
-            self._due[max(self._routes[seat][::-1], key=order.__getitem__, default=None)].append(
-                seat
-            )
+            last = max(self._routes[seat][::-1], key=order.__getitem__, default=None)
+            self._due[last].append(seat)
         try:
             for batch in batches:
                 self._attempt(batch)
