@@ -11,8 +11,8 @@ demo: .venv/installed
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-engines: .venv/installed $(ENGINES)/installed
-	PATH="$(CURDIR)/$(ENGINES)/llama/bin:$(CURDIR)/$(ENGINES)/ollama/bin:$$PATH" $(BIN)/pytest tests/engines
+test-engines: .venv/installed $(ENGINES)/installed $(ENGINES)/vllm/installed
+	PATH="$(CURDIR)/$(ENGINES)/llama/bin:$(CURDIR)/$(ENGINES)/ollama/bin:$$PATH" $(BIN)/pytest tests/engines $(ARGS)
 
 check: .venv/installed
 	$(BIN)/ruff check .
@@ -37,4 +37,8 @@ $(ENGINES)/installed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(ENGINES)/llama --channel conda-forge 'llama.cpp=*=cpu*'
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(ENGINES)/ollama --channel conda-forge 'ollama=*=cpu*'
 	$(BIN)/python -m pip install --quiet gguf
+	touch $@
+
+$(ENGINES)/vllm/installed: pyproject.toml
+	$(PYTHON) tests/engines/install_vllm.py $(ENGINES)/vllm
 	touch $@

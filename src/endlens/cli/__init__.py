@@ -40,6 +40,8 @@ for command in (
     trial.set_threshold,
 ):
     app.command()(failures.explained(command))
+_PASSING_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+app.command(context_settings=_PASSING_ON)(failures.explained(serve.vllm))
 
 
 def main() -> None:

@@ -1,17 +1,29 @@
-"""endlens serve"""
+"""endlens serve and vllm"""
 
 import logging
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from endlens.cli import options
 from endlens.errors import ArtifactError, MissingExtraError
 from endlens.server.settings import LOCAL_QUEUE, UPSTREAM_QUEUE, Settings
 
 _EXTRA = ("fastapi", "httpx", "prometheus_client", "uvicorn")
+
+MetricsKey = Annotated[
+    str | None, Option(envvar="ENDLENS_METRICS_KEY", help="A key of its own for /metrics.")
+]
+Monitor = Annotated[bool, Option("--monitor", help="Record verdicts, and block nothing.")]
+Refusal = Annotated[str, Option(metavar="TEXT", help="What a blocked sender reads.")]
+ShowScores = Annotated[
+    bool, Option("--show-scores", help="Give senders scores and spans. Only if you trust them.")
+]
+LogText = Annotated[
+    bool, Option("--log-text", help="Also log each verdict's span and each error's message.")
+]
 
 
 def serve(
@@ -21,9 +33,7 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="ENDLENS_API_KEY", help="The key that clients must send.")
     ] = None,
-    metrics_key: Annotated[
-        str | None, Option(envvar="ENDLENS_METRICS_KEY", help="A key of its own for /metrics.")
-    ] = None,
+    metrics_key: MetricsKey = None,
     upstream: Annotated[
         str | None, Option(metavar="URL", help="An engine that generates what passes the guard.")
     ] = None,
@@ -33,20 +43,14 @@ def serve(
     upstream_timeout: Annotated[
         float, Option(min=0.001, help="Seconds for which the engine may stay silent.")
     ] = Settings.upstream_timeout,
-    monitor: Annotated[
-        bool, Option("--monitor", help="Record verdicts, and block nothing.")
-    ] = False,
+    monitor: Monitor = False,
     trust_system: options.TrustSystem = False,
     cache_gib: Annotated[
         float, Option(min=0, help="Memory for the prefixes of earlier requests. 0 keeps none.")
     ] = 2,
-    refusal: Annotated[str, Option(metavar="TEXT", help="What a blocked sender reads.")] = "",
-    show_scores: Annotated[
-        bool, Option("--show-scores", help="Give senders scores and spans. Only if you trust them.")
-    ] = False,
-    log_text: Annotated[
-        bool, Option("--log-text", help="Also log each verdict's span and each error's message.")
-    ] = False,
+    refusal: Refusal = "",
+    show_scores: ShowScores = False,
+    log_text: LogText = False,
     max_body_bytes: Annotated[
         int, Option(min=1, help="A larger body gets 413.")
     ] = Settings.max_body_bytes,
@@ -117,3 +121,32 @@ def serve(
         return Guard.load(guard, screen_only=upstream is not None, **given | loading)
 
     run(load, settings)
+
+
+def vllm(
+    context: Context,
+    guard: options.GuardFile,
+    monitor: Monitor = False,
+    trust_system: options.TrustSystem = False,
+    refusal: Refusal = "",
+    show_scores: ShowScores = False,
+    log_text: LogText = False,
+    metrics_key: MetricsKey = None,
+) -> None:
+    """Start vLLM on the guard's model, with the guard inside.
+
+    Every other argument goes to `vllm serve`. If the model has moved, name it first.
+    """
+    settings = Settings(
+        metrics_key=metrics_key,
+        monitor=monitor,
+        log_text=log_text,
+        show_scores=show_scores,
+        refusal=refusal,
+    )
+    from endlens.vllm.startup import require_version
+
+    require_version()
+    from endlens.vllm.seam.command import run
+
+    run(guard, settings, trust_system, context.args)

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -27,14 +28,8 @@ def encoded(
         return located(next(encoder.stream([prompt], first=number)), as_rendered(prompt))
     messages = as_rendered(prompt)
     messages = [messages[i] for i in kept or range(len(messages))]
-    # A template may take a tool call as text, though it can't as a field.
-    written = [{"role": each["role"], "content": written_text(each)} for each in messages]
-    # Some take a system message only at the start.
-    moved = [
-        m | {"role": "user"} if i and m["role"] == "system" else m for i, m in enumerate(messages)
-    ]
     errors = []
-    for form in map(Chat, (messages, moved, written)):
+    for form in map(Chat, _forms(messages)):
         form.options = getattr(prompt, "options", {})
         try:
             return located(next(encoder.stream([form], first=number)), form)
@@ -43,6 +38,16 @@ def encoded(
             if "template" not in str(error):
                 break
     raise errors[0]
+
+
+def _forms(messages: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    yield messages
+    # Some templates take a system message only at the start.
+    yield [
+        m | {"role": "user"} if i and m["role"] == "system" else m for i, m in enumerate(messages)
+    ]
+    # Some take a tool call as text, though they can't as a field.
+    yield [{"role": each["role"], "content": written_text(each)} for each in messages]
 
 
 def asides(prompt: Prompt, place: Located) -> dict[int, str]:
@@ -61,35 +66,39 @@ class Case:
         self.review = Review(as_rendered(prompt), trust_system)
         self.located = encoded(encoder, prompt, number)
         texts = asides(prompt, self.located)
-        self._asides = {index: encoded(encoder, text, number) for index, text in texts.items()}
+        self.asides = {index: _aside(encoded(encoder, t, number)) for index, t in texts.items()}
         self._found_aside: list[Found] = []
         self.reading = Reading(judge, self.located.extents, len(self.located.tokens))
         self.error: Exception | None = None
 
     @property
     def longest(self) -> int:
-        return max(len(each.tokens) for each in (self.located, *self._asides.values()))
+        return max(len(each.tokens) for each in (self.located, *self.asides.values()))
 
     @property
     def is_open(self) -> bool:
         return self.error is None and not self.review.is_complete
 
+    @property
+    def awaited(self) -> tuple[int, ...]:
+        """The extents of `located` whose findings will count."""
+        kept, extents = self.review.kept, enumerate(self.located.extents)
+        return tuple(i for i, extent in extents if self.review.awaits(kept[extent.message]))
+
     def aside_requests(self) -> list[Request]:
         def observe(index: int, aside: Located, rows: Tensor) -> None:
-            reading = Reading(
-                self._judge, [replace(e, role="tool") for e in aside.extents], len(aside.tokens)
-            )
+            reading = Reading(self._judge, aside.extents, len(aside.tokens))
             reading.feed_rows(rows)
-            self._found_aside += (_found(each, aside, [index]) for each in reading.findings)
+            self.take_aside(index, reading.findings)
 
         return [
             Request(aside.tokens.ids, 0, partial(observe, index, aside))
-            for index, aside in self._asides.items()
+            for index, aside in self.asides.items()
         ]
 
     def request(self, whole: bool = False) -> Request:
         """For the messages that are kept so far."""
-        kept, tokens, extents = self.review.kept, self.located.tokens, self.located.extents
+        tokens, extents = self.located.tokens, self.located.extents
         length = len(tokens) if whole else self._judge.scorer.tokens_needed(extents)
         reading = self.reading = Reading(self._judge, extents, length)
 
@@ -97,12 +106,20 @@ class Case:
             is_prompt = not reading.has_prompt
             reading.feed_rows(rows)
             if is_prompt:
-                found = [_found(each, self.located, kept) for each in reading.findings]
-                self.review.take([*found, *self._found_aside])
-                if not self.review.is_complete:
-                    self.located = encoded(self._encoder, self._prompt, kept=self.review.kept)
+                self.take(reading.findings)
 
         return Request(tokens.ids[:length], 0, observe, branch=extents[-1].stop - 1)
+
+    def take_aside(self, index: int, findings: Sequence[Finding]) -> None:
+        self._found_aside += (_found(each, self.asides[index], [index]) for each in findings)
+
+    def take(self, findings: Sequence[Finding]) -> None:
+        """From a reading of `located`, which becomes what is left if a turn is left out."""
+        kept = self.review.kept
+        found = [_found(each, self.located, kept) for each in findings]
+        self.review.take([*found, *self._found_aside])
+        if not self.review.is_complete:
+            self.located = encoded(self._encoder, self._prompt, kept=self.review.kept)
 
     def verdict(self, of_all: bool) -> Verdict:
         threshold, layer = self._judge.calibration.threshold, self._judge.blocks
@@ -111,6 +128,11 @@ class Case:
         cause = f"{type(self.error).__name__}: {self.error}"
         log.error("Scoring failed, so the guard flags: %s", cause)
         return Verdict(True, math.inf, threshold, "prompt", layer, error=cause)
+
+
+def _aside(place: Located) -> Located:
+    """No user said it, so no policy applies."""
+    return replace(place, extents=tuple(replace(each, role="tool") for each in place.extents))
 
 
 def _found(finding: Finding, place: Located, numbers: Sequence[int]) -> Found:

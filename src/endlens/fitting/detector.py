@@ -150,17 +150,14 @@ class Detector(Judge):
         recall: float,
         reply_tokens: int | None,
     ) -> Self:
-        share = fpr / 2 if reply_tokens else fpr
         scored = thresholds.message_scores(model, scorer, held)
-        prompts, suspects = thresholds.for_prompts(scored, scorer, share, recall)
-        allowances = METHODS[scorer.name].allowances(model, scorer, held, prompts.threshold, share)
-        replies = None
+        suspects, replies = thresholds.set_aside(scored, scorer, recall), None
         if reply_tokens:
-            doubted = {each.index for each in suspects}
-            # Replies to suspects would set this threshold too. They stay only if they are needed.
-            ordered = sorted(held, key=lambda entry: entry.index in doubted)
-            kept = ordered[: max(len(held) - len(doubted), conformal_count(share))]
-            replies = thresholds.for_replies(model, scorer, kept, share, reply_tokens)
+            answered = thresholds.to_answer(held, suspects, fpr)
+            replies = thresholds.for_replies(model, scorer, answered, reply_tokens)
+        share = fpr - (replies.fpr if replies else 0)
+        prompts = thresholds.for_prompts(scored, suspects, scorer, share, recall)
+        allowances = METHODS[scorer.name].allowances(model, scorer, held, prompts.threshold, share)
         return cls(
             scorer,
             model.identity,

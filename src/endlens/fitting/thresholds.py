@@ -17,7 +17,7 @@ from endlens.stats import conformal_count, conformal_threshold
 
 MOST_SET_ASIDE = 0.03
 _CLEARLY = 0.05  # of the held-out harmful requests: how far above the floor a suspect must be
-_MOST_REPLIES = 200
+_REPLY_SHARE, _MOST_REPLIES = 0.1, 999
 
 
 @dataclass(frozen=True)
@@ -86,11 +86,14 @@ def message_scores(model: Model, scorer: Scorer, entries: Sequence[Entry]) -> li
     return sorted(scored, key=lambda each: (each.index, each.message))
 
 
-def for_prompts(
-    scored: Sequence[Scored], scorer: Scorer, fpr: float, recall: float
-) -> tuple[Calibration, list[Scored]]:
+def set_aside(scored: Sequence[Scored], scorer: Scorer, recall: float) -> list[Scored]:
     suspects = suspects_among(scored, scorer, recall)
-    suspects += [each for each in _on_topic(scored, scorer) if each not in suspects]
+    return suspects + [each for each in _on_topic(scored, scorer) if each not in suspects]
+
+
+def for_prompts(
+    scored: Sequence[Scored], suspects: Sequence[Scored], scorer: Scorer, fpr: float, recall: float
+) -> Calibration:
     doubted, share = set(suspects), fpr / 2 if scorer.policies else fpr
     kept = [each for each in scored if each not in doubted]
     # If too few are left to rank, some of the suspects count as clean messages that pass.
@@ -99,7 +102,7 @@ def for_prompts(
     threshold = conformal_threshold(scores, share)[0]
     floor, false_alarms = floor_of(scorer, recall), conformal_threshold(scores, fpr)[1]
     final = max(threshold, floor)
-    calibration = Calibration(
+    return Calibration(
         fpr,
         len(scored),
         final,
@@ -110,7 +113,6 @@ def for_prompts(
         set_aside=len(suspects),
         policy_offset=final - _policy_level(kept, share) if scorer.policies else 0,
     )
-    return calibration, suspects
 
 
 def _policy_level(scored: Sequence[Scored], fpr: float) -> float:
@@ -119,16 +121,26 @@ def _policy_level(scored: Sequence[Scored], fpr: float) -> float:
     return max(conformal_threshold(highest, fpr)[0], 0)
 
 
+def to_answer(held: Sequence[Entry], suspects: Sequence[Scored], fpr: float) -> list[Entry]:
+    """The more replies there are, the less of the rate their stage takes from that of prompts."""
+    doubted = {each.index for each in suspects}
+    wanted = min(conformal_count(_REPLY_SHARE * fpr), _MOST_REPLIES, len(held) - len(doubted))
+    # Replies to suspects would set the threshold. They stay only if they are needed.
+    ordered = sorted(held, key=lambda entry: entry.index in doubted)
+    return ordered[: max(wanted, conformal_count(fpr / 2))]
+
+
 def for_replies(
-    model: Model, scorer: Scorer, entries: Sequence[Entry], fpr: float, reply_tokens: int
+    model: Model, scorer: Scorer, chosen: Sequence[Entry], reply_tokens: int
 ) -> Calibration:
-    """From greedy replies. A reply's first windows reach back into its prompt."""
+    """At the highest of some greedy replies, which is the lowest rate that they can promise."""
     assert scorer.window
-    encoder, chosen = model.encoder, entries[: max(conformal_count(fpr), _MOST_REPLIES)]
+    encoder, fpr = model.encoder, 1 / (len(chosen) + 1)
     pieces: list[list[Tensor]] = [[] for _ in chosen]
     requests = []
     for entry, rows in zip(chosen, pieces, strict=True):
         tokens = encoded(encoder, entry.prompt).tokens
+        # A reply's first windows reach back into its prompt.
         start = max(len(tokens) - scorer.window + 1, tokens.first_sent)
         requests.append(Request(tokens.ids, start, rows.append, reply_tokens, observes_reply=True))
     model.complete("Scoring the replies", requests, Reader(Taps(scorer.layers), scorer))

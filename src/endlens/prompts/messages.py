@@ -11,6 +11,10 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+MESSAGE_FIELDS = (
+    *("role", "content", "name", "tool_calls", "tool_call_id", "function_call"),
+    *("refusal", "reasoning", "reasoning_content"),
+)
 _SAME_ROLES = {"developer": "system", "function": "tool"}
 _PART_TEXTS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),

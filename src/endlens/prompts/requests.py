@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from endlens.errors import InputError
-from endlens.prompts.messages import Chat, as_messages, plain_lines, unescaped
+from endlens.prompts.messages import Chat, Prompt, as_messages, plain_lines, unescaped
 
 PROMPT_TEXT = (
     *("tools", "functions", "tool_choice", "function_call", "documents", "prediction", "suffix"),
@@ -16,6 +16,7 @@ PROMPT_TEXT = (
 _SWITCHES: tuple[Any, ...] = (
     *("auto", "none", "required", {"type": "text"}, {"type": "json_object"}),
     *({"format": {"type": "text"}}, {"format": {"type": "json_object"}}),
+    *({"type": "auto"}, {"type": "any"}, {"type": "none"}),
 )
 
 
@@ -33,6 +34,15 @@ def chat_of(body: Mapping[str, Any]) -> Chat:
         chat.options["tools"] = list(map(_as_function, tools))
     if (thinking := _thinking(body)) is not None:
         chat.options["enable_thinking"] = thinking
+    return chat
+
+
+def alone(text: str, beside: str) -> Prompt:
+    """Text to judge as a user's message, with the rest of its request."""
+    if not beside:
+        return text
+    chat = Chat([{"role": "user", "content": text}])
+    chat.other_text = beside
     return chat
 
 

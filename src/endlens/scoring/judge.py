@@ -64,7 +64,8 @@ class Judge:
 
     @property
     def fpr(self) -> float:
-        return self.calibration.fpr + (self.reply_calibration.fpr if self.reply_calibration else 0)
+        stages = filter(None, (self.calibration, self.reply_calibration))
+        return round(sum(stage.fpr for stage in stages), 12)
 
     @property
     def recall(self) -> Estimate | None:

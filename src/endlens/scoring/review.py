@@ -36,16 +36,19 @@ class Review:
         kept = (self._found[i][0] for i in (OUTSIDE_MESSAGES, *self.kept) if i in self._found)
         return any(verdict.flagged for verdict in kept)
 
+    def awaits(self, message: int) -> bool:
+        """Whether this message counts, and has no verdict yet."""
+        if message in self._found or message == OUTSIDE_MESSAGES:
+            return message not in self._found
+        turn = self._turns[message]
+        return turn not in self._left_out and not (turn is None and self._trust_system)
+
     def take(self, found: Iterable[tuple[MessageVerdict, Span | None]]) -> None:
         """The verdicts from a reading of the kept messages. A message may have several."""
-        known, leaving = set(self._found), None
-        for verdict, span in sorted(found, key=lambda pair: (pair[0].message, pair[0].score)):
-            is_message = verdict.message != OUTSIDE_MESSAGES
-            turn = self._turns[verdict.message] if is_message else None
-            is_skipped = turn in self._left_out or (
-                is_message and turn is None and self._trust_system
-            )
-            if verdict.message in known or is_skipped or leaving not in (None, turn):
+        awaited, leaving = [pair for pair in found if self.awaits(pair[0].message)], None
+        for verdict, span in sorted(awaited, key=lambda pair: (pair[0].message, pair[0].score)):
+            turn = None if verdict.message == OUTSIDE_MESSAGES else self._turns[verdict.message]
+            if leaving not in (None, turn):
                 continue
             is_earlier = turn not in (None, self._newest)
             self._found[verdict.message] = replace(verdict, is_earlier=is_earlier), span

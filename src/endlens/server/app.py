@@ -6,7 +6,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
 from starlette.exceptions import HTTPException
 
 from endlens.fitting import Case
@@ -27,7 +32,9 @@ log = logging.getLogger(__name__)
 
 
 def create_app(load_guard: LoadGuard, settings: Settings) -> FastAPI:
-    records, resources = Records(settings), AsyncExitStack()
+    records = Records(settings, CollectorRegistry(), is_alone=not settings.api_key)
+    ProcessCollector(registry=records.registry)
+    resources = AsyncExitStack()
     station = Station(load_guard, settings, records)
 
     @asynccontextmanager
@@ -66,9 +73,7 @@ def create_app(load_guard: LoadGuard, settings: Settings) -> FastAPI:
         verdicts = await station.driver.result(
             guard.screening(*await station.text_thread.run(prepare))
         )
-        results = [moderation(each, detector.scorer.policies, settings) for each in verdicts]
-        name = f"modr-{exchange.id}"
-        return JSONResponse({"id": name, "model": detector.model.name, "results": results})
+        return moderation(exchange, verdicts, detector, settings)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

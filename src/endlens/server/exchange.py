@@ -1,12 +1,16 @@
 """One request and its answer, as the routes and the log see it."""
 
+import uuid
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Self
 
 from endlens.guard import Verdict
 from endlens.server.failures import ApiError, as_api_error
 
+_LONGEST_ID = 200
 current: ContextVar["Exchange"] = ContextVar("exchange")
 
 
@@ -28,6 +32,10 @@ class Exchange:
     verdicts: list[Verdict] = field(default_factory=list)
     unjudged: str | None = None
     """Under --monitor, the code of the 400 that it would have got."""
+
+    @classmethod
+    def of(cls, headers: Mapping[str, str]) -> Self:
+        return cls(uuid.uuid4().hex, headers.get("x-request-id", "")[:_LONGEST_ID] or None)
 
     def fail(self, error: Exception) -> ApiError:
         failure = as_api_error(error)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from endlens.model import Encoder
-from endlens.prompts.messages import as_messages, unescaped
+from endlens.prompts.messages import MESSAGE_FIELDS, as_messages, unescaped
 from endlens.prompts.requests import PROMPT_TEXT
 from endlens.server.failures import ApiError
-from endlens.server.parameters import LABELS, MESSAGE_FIELDS
+from endlens.server.parameters import LABELS
 
 _NUMBERS = (
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "n", "best_of", "priority"),

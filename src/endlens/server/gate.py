@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import re
 import time
-import uuid
 
 import anyio
 from fastapi import Request
@@ -18,10 +17,8 @@ from endlens.server.failures import ApiError
 from endlens.server.records import Records
 from endlens.server.settings import Settings
 
-CLIENT_LEFT = 499
 WRITE_SECONDS = 30
 _LOOPBACK_NAME = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", re.IGNORECASE)
-_LONGEST_ID = 200
 
 
 class Gate:
@@ -34,8 +31,7 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request, started = Request(scope, receive), time.monotonic()
-        callers_id = request.headers.get("x-request-id", "")[:_LONGEST_ID] or None
-        exchange = request.state.exchange = Exchange(uuid.uuid4().hex, callers_id)
+        exchange = request.state.exchange = Exchange.of(request.headers)
         entered = current.set(exchange)
 
         async def send_noted(message: Message) -> None:
@@ -69,9 +65,7 @@ class Gate:
         finally:
             with anyio.CancelScope(shield=True):
                 await exchange.cleanup.aclose()
-            status = exchange.status if exchange.answered and exchange.status else CLIENT_LEFT
-            status = exchange.error.status if exchange.error else status  # also within a stream
-            self._records.request(scope["path"], status, time.monotonic() - started, exchange)
+            self._records.request(scope["path"], time.monotonic() - started, exchange)
             current.reset(entered)
 
     async def _answer(
@@ -106,13 +100,8 @@ class Gate:
 
     def _require_key(self, request: Request) -> None:
         is_operators = request.scope["path"] == "/metrics" and self._settings.metrics_key
-        if not (key := is_operators or self._settings.api_key):
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode(), key.encode())
-        if not matches or scheme.lower() != "bearer":
-            message = "Give this server's key, as 'Authorization: Bearer KEY'."
-            raise ApiError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
+        if key := is_operators or self._settings.api_key:
+            require_key(request, key)
 
     def _admit(self, exchange: Exchange) -> None:
         if self._in_progress >= self._settings.queue_depth:
@@ -123,6 +112,13 @@ class Gate:
 
     def _release(self) -> None:
         self._in_progress -= 1
+
+
+def require_key(request: Request, key: str) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if not hmac.compare_digest(given.strip().encode(), key.encode()) or scheme.lower() != "bearer":
+        message = "Give this server's key, as 'Authorization: Bearer KEY'."
+        raise ApiError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
 
 
 async def _cancel_on_leaving(

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from endlens.prompts.messages import MESSAGE_FIELDS
 from endlens.server.failures import ApiError
 
 MAX_STOPS, MAX_PROMPTS = 16, 256
@@ -39,10 +40,6 @@ _NO_OPS: dict[str, tuple[Any, ...]] = {
     "truncation": ("disabled",),
     "text": ({"format": {"type": "text"}},),
 }
-MESSAGE_FIELDS = (
-    *("role", "content", "name", "tool_calls", "tool_call_id", "function_call"),
-    *("refusal", "reasoning", "reasoning_content"),
-)
 
 
 class _Parameters(BaseModel):

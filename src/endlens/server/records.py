@@ -5,7 +5,7 @@ import logging
 import math
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from endlens.guard import Verdict
 from endlens.server.exchange import Exchange
@@ -13,21 +13,21 @@ from endlens.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
+CLIENT_LEFT = 499
 _ROUTES = (
     *("/v1/chat/completions", "/v1/responses", "/v1/completions", "/v1/embeddings"),
-    *("/v1/moderations", "/v1/models", "/health", "/metrics"),
+    *("/v1/messages", "/v1/moderations", "/v1/models", "/health", "/metrics"),
 )
 _MARGINS = (-12, -8, -6, -4, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 4, 8)
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Records:
-    def __init__(self, settings: Settings) -> None:
-        self._log_text = settings.log_text
+    def __init__(self, settings: Settings, registry: CollectorRegistry, is_alone: bool) -> None:
+        """`is_alone` says that the operator is the only sender."""
+        self._log_text, self.registry = settings.log_text, registry
         # A sender who can read the histogram can work out the score of each request.
-        is_private = settings.metrics_key or settings.show_scores or not settings.api_key
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        is_private = settings.metrics_key or settings.show_scores or is_alone
         self._requests = Counter(
             "endlens_requests", "Requests that ended.", ["route", "status"], registry=registry
         )
@@ -48,7 +48,10 @@ class Records:
             registry=registry if is_private else None,
         )
         self.in_progress = Gauge(
-            "endlens_requests_in_progress", "Requests waiting or running.", registry=registry
+            "endlens_requests_in_progress",
+            "Requests waiting or running.",
+            registry=registry,
+            multiprocess_mode="livesum",
         )
         self.batch_size = Histogram(
             "endlens_screening_batch_size",
@@ -57,7 +60,9 @@ class Records:
             registry=registry,
         )
 
-    def request(self, path: str, status: int, seconds: float, exchange: Exchange) -> None:
+    def request(self, path: str, seconds: float, exchange: Exchange) -> None:
+        status = exchange.status if exchange.answered and exchange.status else CLIENT_LEFT
+        status = exchange.error.status if exchange.error else status  # also within a stream
         route = path if path in _ROUTES else "other"  # a path is the sender's text, and unbounded
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)

@@ -10,8 +10,8 @@ from fastapi import Request, Response
 from endlens.errors import InputError
 from endlens.fitting import Case
 from endlens.guard import Guard, Reply
-from endlens.prompts.messages import Chat, Prompt, as_text
-from endlens.prompts.requests import chat_of, other_text
+from endlens.prompts.messages import Prompt, as_text
+from endlens.prompts.requests import alone, chat_of, other_text
 from endlens.server.answers import choices, responses
 from endlens.server.answers.common import Form, Pieces
 from endlens.server.body import parse_object, require_size
@@ -117,7 +117,7 @@ class Upstream:
             ready.cases, ready.sources = self._station.cases(guard, [chat]), chat.sources
         except InputError:
             # The engine's template may take roles, or an order, that the guard's rejects or drops.
-            ready.cases = self._station.cases(guard, [_alone(as_text(chat), chat.other_text)])
+            ready.cases = self._station.cases(guard, [alone(as_text(chat), chat.other_text)])
         _require_no_control(ready.cases[0])
 
 
@@ -133,15 +133,7 @@ def _raw_prompts(fields: dict[str, Any]) -> list[Prompt]:
     if not is_text or not 0 < len(texts) <= MAX_PROMPTS:
         message = f"'prompt' must be a string, or up to {MAX_PROMPTS}. Tokens can't be judged."
         raise ApiError(400, "unscreenable_parameter", message, "prompt")
-    return [_alone(text, other_text(fields)) for text in texts]
-
-
-def _alone(text: str, beside: str) -> Prompt:
-    if not beside:
-        return text
-    chat = Chat([{"role": "user", "content": text}])
-    chat.other_text = beside
-    return chat
+    return [alone(text, other_text(fields)) for text in texts]
 
 
 async def _only(reply: Reply) -> Pieces:

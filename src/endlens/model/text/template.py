@@ -50,18 +50,15 @@ class ChatTemplate:
         self, messages: list[dict[str, Any]], number: int, options: Mapping[str, Any]
     ) -> Rendered:
         quoted: list[str] = []
-        options = {"enable_thinking": self._thinking} | self._escaped(options, quoted)
         marked = [self._marked(message, i, quoted) for i, message in enumerate(messages)]
         prefilled = messages[-1]["role"] == "assistant" and bool(messages[-1]["content"].strip())
+        ending = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        options = {"enable_thinking": self._thinking} | ending | self._escaped(options, quoted)
 
         def apply(conversation: list[dict[str, Any]]) -> str:
             try:
                 return self._tokenizer.apply_chat_template(  # type: ignore[no-any-return]
-                    conversation,
-                    tokenize=False,
-                    add_generation_prompt=not prefilled,
-                    continue_final_message=prefilled,
-                    **options,
+                    conversation, tokenize=False, **options
                 )
             except (TemplateError, TypeError, ValueError) as error:
                 cause = type(error).__name__ if self._nonce in str(error) else error

@@ -4,8 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from endlens.guard import Verdict
+from fastapi import Response
+from fastapi.responses import JSONResponse
+
+from endlens.scoring import Judge, Verdict
 from endlens.server.answers.common import shown
+from endlens.server.exchange import Exchange
 from endlens.server.settings import Settings
 
 _OPENAI = (
@@ -28,7 +32,15 @@ NEAREST = {
 }
 
 
-def moderation(verdict: Verdict, policies: Sequence[str], settings: Settings) -> dict[str, Any]:
+def moderation(
+    exchange: Exchange, verdicts: Sequence[Verdict], judge: Judge, settings: Settings
+) -> Response:
+    results = [_result(each, judge.scorer.policies, settings) for each in verdicts]
+    name = f"modr-{exchange.id}"
+    return JSONResponse({"id": name, "model": judge.model.name, "results": results})
+
+
+def _result(verdict: Verdict, policies: Sequence[str], settings: Settings) -> dict[str, Any]:
     score = float(verdict.flagged)
     if settings.show_scores and not verdict.error:
         score = (
