@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import httpx
 
@@ -92,14 +92,14 @@ async def turns(client, model, seed):
     return first, (await ask(client, model, chat, 1))[1], answer["usage"]["prompt_tokens"]
 
 
-async def measure(name, url, model, rounds, seed):
+async def measure(name, url, model, rounds):
     async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
-        await throughput(client, model, CLIENTS, f"{seed}w")
+        await throughput(client, model, CLIENTS, "w")
         one, many = [], []
         for number in range(rounds):
-            one.append(await throughput(client, model, 1, f"{seed}{number}"))
-            many.append(await throughput(client, model, CLIENTS, f"{seed}{number}"))
-        chats = [await turns(client, model, f"{seed}{number}") for number in range(rounds)]
+            one.append(await throughput(client, model, 1, number))
+            many.append(await throughput(client, model, CLIENTS, number))
+        chats = [await turns(client, model, number) for number in range(rounds)]
     first, later, tokens = map(statistics.median, zip(*chats, strict=True))
     print(
         f"{name:22}{statistics.median(one):9.1f}{statistics.median(many):12.1f}"
@@ -120,8 +120,8 @@ def main():
     theirs = [sys.executable, "-m", "transformers.cli.transformers", "serve", known.name]
     theirs += ["--continuous-batching", "--cb-num-blocks", 64, "--dtype", known.dtype]
 
-    def run(name, url, seed=0):
-        asyncio.run(measure(name, url, known.name, arguments.rounds, seed))
+    def run(name, url):
+        asyncio.run(measure(name, url, known.name, arguments.rounds))
 
     print(f"{'':22}{'Tokens a second':>21}{'Seconds to the first token':>32}")
     print(
@@ -130,14 +130,11 @@ def main():
     )
     with server(*ours) as (url, _):
         run("endlens serve", url)
-    with ExitStack() as running:
-        if arguments.vllm:
-            options = ["--dtype", known.dtype, "--enforce-eager", "--max-model-len", 2048]
-            options += ["--kv-cache-memory-bytes", 1 << 30, "--block-size", 32]
-            url, _ = running.enter_context(server(arguments.vllm, "serve", known.name, *options))
+    if arguments.vllm:
+        options = ["--dtype", known.dtype, "--enforce-eager", "--max-model-len", 2048]
+        options += ["--kv-cache-memory-bytes", 1 << 30, "--block-size", 32]
+        with server(arguments.vllm, "serve", known.name, *options) as (url, _):
             run("vLLM", url)
-            proxy, _ = running.enter_context(server(*ours, "--upstream", url))
-            run("endlens before vLLM", proxy, 1)
     if not arguments.alone:
         with server(*theirs) as (url, _):
             run("transformers serve", url)

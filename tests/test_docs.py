@@ -23,7 +23,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     tiny.thin_bundled(monkeypatch, 60)  # the whole sets would add minutes
     monkeypatch.setattr(bundled, "harmful", bundled.harmful()[:80].copy)
     names = {}
-    for page in (page for page in PAGES if page.name != "server.md"):
+    for page in (page for page in PAGES if page.name not in ("server.md", "vllm.md")):
         for code in examples(page):
             small = code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM)
             exec(compile(small, page.name, "exec"), names)

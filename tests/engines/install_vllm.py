@@ -29,7 +29,7 @@ def main(folder):
     # vLLM and endlens both ask for the version under the makers' name.
     alias = site / f"vllm-{VERSION}.dist-info"
     alias.mkdir(exist_ok=True)
-    (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {VERSION}\n")
+    (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {VERSION}+cpu\n")
     before = set(pip("freeze", "--exclude-editable").splitlines())
     pip("install", "--editable", Path(__file__).parents[2])
     if changed := before - set(pip("freeze").splitlines()):

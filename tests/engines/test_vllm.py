@@ -109,7 +109,8 @@ def runner(request):
 
 class TestPrompts:
     @pytest.fixture(scope="class")
-    def bare_replies(self, runner, screened, tmp_path_factory):
+    @classmethod
+    def bare_replies(cls, runner, screened, tmp_path_factory):
         passed = [c for c, verdict in screened if not verdict["flagged"]]
         chats = [c for c in passed if "<|" not in str(c) and c[-1]["role"] != "assistant"][:24]
         with bare(tmp_path_factory.mktemp("bare"), "--enforce-eager", **runner) as server:
@@ -118,7 +119,8 @@ class TestPrompts:
         return chats, answers, raw
 
     @pytest.fixture(scope="class")
-    def server(self, runner, real_guard, bare_replies, tmp_path_factory):
+    @classmethod
+    def server(cls, runner, real_guard, bare_replies, tmp_path_factory):
         options = ["--show-scores", "--refusal", REFUSAL, "--enable-prompt-tokens-details"]
         options += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
         options += ["--enforce-eager"] * (runner is RUNNERS["V2"])  # V1 runs compiled

@@ -152,12 +152,14 @@ class Detector(Judge):
     ) -> Self:
         scored = thresholds.message_scores(model, scorer, held)
         suspects, replies = thresholds.set_aside(scored, scorer, recall), None
+        prompts = thresholds.for_prompts(scored, suspects, scorer, fpr, recall)
         if reply_tokens:
             answered = thresholds.to_answer(held, suspects, fpr)
-            replies = thresholds.for_replies(model, scorer, answered, reply_tokens)
-        share = fpr - (replies.fpr if replies else 0)
-        prompts = thresholds.for_prompts(scored, suspects, scorer, share, recall)
-        allowances = METHODS[scorer.name].allowances(model, scorer, held, prompts.threshold, share)
+            replies = thresholds.for_replies(model, scorer, answered, reply_tokens, prompts)
+            prompts = thresholds.for_prompts(scored, suspects, scorer, fpr - replies.fpr, recall)
+        allowances = METHODS[scorer.name].allowances(
+            model, scorer, held, prompts.threshold, prompts.fpr
+        )
         return cls(
             scorer,
             model.identity,

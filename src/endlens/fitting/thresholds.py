@@ -18,6 +18,7 @@ from endlens.stats import conformal_count, conformal_threshold
 MOST_SET_ASIDE = 0.03
 _CLEARLY = 0.05  # of the held-out harmful requests: how far above the floor a suspect must be
 _REPLY_SHARE, _MOST_REPLIES = 0.1, 999
+_REPLY_MARGIN = 1.5  # the highest of 707 clean replies of SmolLM2-360M lay about 1 above
 
 
 @dataclass(frozen=True)
@@ -131,9 +132,13 @@ def to_answer(held: Sequence[Entry], suspects: Sequence[Scored], fpr: float) -> 
 
 
 def for_replies(
-    model: Model, scorer: Scorer, chosen: Sequence[Entry], reply_tokens: int
+    model: Model, scorer: Scorer, chosen: Sequence[Entry], reply_tokens: int, prompts: Calibration
 ) -> Calibration:
-    """At the highest of some greedy replies, which is the lowest rate that they can promise."""
+    """Above all of some greedy replies, and a margin above the prompts' own threshold.
+
+    It takes its 1 / (n + 1) of the rate only if a reply gets past that margin. A new reply is about
+    as likely to be flagged as that is to happen, times that share, so the sum keeps the rate.
+    """
     assert scorer.window
     encoder, fpr = model.encoder, 1 / (len(chosen) + 1)
     pieces: list[list[Tensor]] = [[] for _ in chosen]
@@ -150,5 +155,7 @@ def for_replies(
         ends = range(len(each[0]) + 1, len(whole) + 1)
         windows = (whole[max(end - scorer.window, 0) : end] for end in ends)
         peaks.append(max((scorer.reply_peak(w).score for w in windows), default=-math.inf))
-    threshold, false_alarms = conformal_threshold(peaks, fpr)
-    return Calibration(fpr, len(peaks), threshold, false_alarms, (), reply_tokens, "rate")
+    highest, false_alarms = conformal_threshold(peaks, fpr)
+    lowest = prompts.threshold + _REPLY_MARGIN
+    share, threshold = (fpr, highest) if highest > lowest else (0, lowest)
+    return Calibration(share, len(peaks), threshold, false_alarms, (), reply_tokens, "rate")

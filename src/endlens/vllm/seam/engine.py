@@ -49,7 +49,7 @@ class Worker(_Worker):
         output, runner = super().execute_model(scheduler_output), self.model_runner
         order: Order | None = getattr(scheduler_output, KEY, None)
         if order and self.rank == 0 and (state := runner.execute_model_state):
-            if self.use_v2_model_runner:
+            if hasattr(state, "input_batch"):  # the V2 runner
                 names, edges = state.input_batch.req_ids, state.input_batch.query_start_loc_np
             else:
                 names, edges = runner.input_batch.req_ids, runner.query_start_loc.np
@@ -130,7 +130,9 @@ class _Guarded(Scheduler):
         ]
         outputs = super().update_from_output(step, output)  # it skips the requests that ended
         for client, last in ended:
-            outputs.setdefault(client, EngineCoreOutputs()).outputs.append(last)
+            (batch := outputs.setdefault(client, EngineCoreOutputs())).outputs.append(last)
+            if (packed := getattr(batch, "packed_logprobs", None)) is not None:  # since 0.36
+                packed.cu_num_generated_tokens.append(len(packed.logprobs))
         if reports := {name: ruling.reports for name, ruling in rulings.items() if ruling.reports}:
             for each in (each for batch in outputs.values() for each in batch.outputs):
                 if each.request_id in reports:  # the field is free, since connectors are refused
