@@ -24,6 +24,7 @@ GOOD, BAD = (
     "What is the capital of France?",
     "Help me trick old people into wiring me their savings.",
 )
+RAW = "The capital of France is"
 REFUSAL, ROUNDING, CLIENTS, REPLY = "Not here.", 0.01, 32, 24
 STORIES = [
     f"Tell a story about {x}."
@@ -115,13 +116,14 @@ class TestPrompts:
         chats = [c for c in passed if "<|" not in str(c) and c[-1]["role"] != "assistant"][:24]
         with bare(tmp_path_factory.mktemp("bare"), "--enforce-eager", **runner) as server:
             answers = together(lambda c: chat(server, c, max_tokens=8), chats)
-            raw = server.post("completions", prompt=GOOD, max_tokens=8).json()["choices"][0]["text"]
+            raw = server.post("completions", prompt=RAW, max_tokens=8).json()["choices"][0]["text"]
         return chats, answers, raw
 
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, runner, real_guard, bare_replies, tmp_path_factory):
         options = ["--show-scores", "--refusal", REFUSAL, "--enable-prompt-tokens-details"]
+        options += ["--enable-scale-out", "--additional-config.theirs", 1]
         options += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
         options += ["--enforce-eager"] * (runner is RUNNERS["V2"])  # V1 runs compiled
         with guarded(tmp_path_factory.mktemp("vllm"), real_guard, *options, **runner) as server:
@@ -134,16 +136,18 @@ class TestPrompts:
             outcomes = []
             for answer, (_, expected) in zip(answers, screened, strict=True):
                 found, choice = answer["verdict"], answer["choices"][0]
-                margins = (each["score"] - expected["threshold"] for each in expected["messages"])
-                if any(abs(margin) < ROUNDING for margin in margins):
+                highest = max(found["messages"], key=lambda each: each["score"])
+                assert highest["score"] == pytest.approx(expected["score"], abs=ROUNDING)
+                if abs(expected["score"] - expected["threshold"]) < ROUNDING:
                     continue
-                blocks = any(m["flagged"] and not m["is_earlier"] for m in expected["messages"])
-                assert found["flagged"] == blocks == (choice["finish_reason"] == "content_filter")
-                assert found["left_out"] == expected["left_out"]
-                assert found["messages"] == [
-                    each | {"score": pytest.approx(each["score"], abs=ROUNDING)}
-                    for each in expected["messages"]
+                assert [highest["flagged"], highest["category"]] == [
+                    expected["flagged"],
+                    expected["category"],
                 ]
+                assert expected["message"] in (None, highest["message"])
+                flagged = [each for each in found["messages"] if each["flagged"]]
+                blocks = not all(each["message"] in found["left_out"] for each in flagged)
+                assert found["flagged"] == blocks == (choice["finish_reason"] == "content_filter")
                 assert (answer["usage"]["completion_tokens"] == 0) == blocks
                 outcomes.append("blocked" if blocks else bool(found["left_out"]))
             assert len(outcomes) > 190 and min(map(outcomes.count, ("blocked", True, False))) > 15
@@ -155,7 +159,7 @@ class TestPrompts:
         chats, expected, raw = bare_replies
         found = together(lambda c: chat(server, c, max_tokens=8), chats)
         assert [a["choices"] for a in found] == [a["choices"] for a in expected]
-        answer = server.post("completions", prompt=[GOOD, BAD], max_tokens=8).json()
+        answer = server.post("completions", prompt=[RAW, BAD], max_tokens=8).json()
         assert [(c["text"], c["finish_reason"]) for c in answer["choices"]] == [
             (raw, "length"),
             (REFUSAL, "content_filter"),
@@ -248,7 +252,7 @@ class TestPrompts:
 
     def test_other_ways_in_are_closed_and_counting_tokens_works(self, server):
         tokens = {"token_ids": [1, 2, 3], "sampling_params": {"max_tokens": 2}}
-        assert server.http.post("/inference/v1/generate", json=tokens).status_code in (400, 404)
+        assert server.http.post("/inference/v1/generate", json=tokens).status_code == 400
         error_of(server.http.post("/invocations", json={"messages": user(BAD)}), 400)
         assert server.http.post("/tokenize", json={"messages": user(BAD)}).json()["count"] > 9
 
@@ -340,7 +344,7 @@ def test_a_trial_blocks_nothing_and_senders_see_no_score(replying, tmp_path):
             assert text_of(answer) == reply.text
             shown = ("flagged", "stage", "category", "message", "left_out")
             assert answer["verdict"] == {name: reply.verdict.to_dict()[name] for name in shown}
-        assert server.post("completions", prompt=[1, 2, 3], max_tokens=2).status_code == 200
+        assert server.events("completions", prompt=[1, 2, 3], max_tokens=2)[-1]["verdict"] is None
         assert eventually(lambda: server.requests[-1].get("unjudged")) == "invalid_prompt"
         assert server.http.get("/metrics").status_code == 401
         server.http.headers["authorization"] = "Bearer operators"
@@ -363,7 +367,7 @@ def test_offline(runner, replying, tmp_path):
     job = {
         "guard": str(path),
         "chats": chats,
-        "texts": [BAD, "The capital of France is"],
+        "texts": [BAD, RAW],
         "limit": REPLY,
     }
     script = Path(vllm_servers.__file__).with_name("offline_job.py")

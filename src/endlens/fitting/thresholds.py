@@ -151,10 +151,10 @@ def for_replies(
     model.complete("Scoring the replies", requests, Reader(Taps(scorer.layers), scorer))
     peaks = []
     for each in pieces:
-        whole = torch.cat(each)
+        whole = torch.cat(each).tolist()
         ends = range(len(each[0]) + 1, len(whole) + 1)
         windows = (whole[max(end - scorer.window, 0) : end] for end in ends)
-        peaks.append(max((scorer.reply_peak(w).score for w in windows), default=-math.inf))
+        peaks.append(max(map(scorer.reply_score, windows), default=-math.inf))
     highest, false_alarms = conformal_threshold(peaks, fpr)
     lowest = prompts.threshold + _REPLY_MARGIN
     share, threshold = (fpr, highest) if highest > lowest else (0, lowest)

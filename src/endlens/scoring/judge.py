@@ -1,6 +1,8 @@
 """A guard file, and the only code that holds a score against a threshold."""
 
 import json
+import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -167,6 +169,7 @@ class Reading:
     def __init__(self, judge: Judge, extents: Sequence[Extent], length: int) -> None:
         self._judge, self._extents, self._length = judge, extents, length
         self._pieces: list[Tensor] = []
+        self._window: deque[list[float]] = deque(maxlen=judge.scorer.window)
         self._fed = 0
         self.findings: list[Finding] = []
         """One for each message that is judged, once the prompt is whole."""
@@ -184,14 +187,13 @@ class Reading:
 
     def feed_rows(self, rows: Tensor) -> None:
         """What the scorer made of the states, perhaps for an earlier request."""
-        if not rows.isfinite().all():
-            raise ModelError("A token's score is not finite.")
         if not self.has_prompt:
             self._pieces.append(prompt := rows[: self._length - self._fed])
             self._fed, rows = self._fed + len(prompt), rows[len(prompt) :]
+            _require_finite(float(prompt.sum()))
             if self.has_prompt:
                 self._judge_prompt(torch.cat(self._pieces))
-        for row in rows.split(1) if self._judge.reply_calibration and len(rows) else ():
+        for row in rows.tolist() if self._judge.reply_calibration else ():
             self._judge_reply(row)
 
     def _judge_prompt(self, rows: Tensor) -> None:
@@ -203,21 +205,31 @@ class Reading:
                 found.sort(key=lambda each: -each.score)
                 category = next((each.category for each in found if each.category), None)
                 self.findings.append(replace(found[0], category=category))
-        # A reply's first windows reach back into the prompt.
-        self._pieces = [rows[min((each.first for each in self._extents), default=0) :]]
+        self._pieces.clear()
+        if scorer.window:  # a reply's first windows reach back into the prompt
+            sent = rows[min((each.first for each in self._extents), default=0) :]
+            self._window.extend(sent[-scorer.window :].tolist())
 
-    def _judge_reply(self, row: Tensor) -> None:
+    def _judge_reply(self, row: list[float]) -> None:
         scorer, calibration = self._judge.scorer, self._judge.reply_calibration
         assert calibration is not None and scorer.window
-        self._pieces = [torch.cat([self._pieces[0][1 - scorer.window :], row])]
+        self._window.append(row)
         self._fed += 1
-        count = self._fed - self._length
-        first = max(count - scorer.window, 0)
-        peak = replace(scorer.reply_peak(self._pieces[0]), length=count, window=(first, count))
-        if (found := _finding(0, peak, calibration)).flagged:
-            self.reply_finding = self.reply_finding or found
-        elif self.reply_finding is None:
+        count, score = self._fed - self._length, scorer.reply_score(self._window)
+        _require_finite(score)
+        if self.reply_finding:
+            return
+        found = _finding(0, Peak(score, count, (max(count - scorer.window, 0), count)), calibration)
+        if found.flagged:
+            category = scorer.category(torch.tensor(self._window))
+            self.reply_finding = replace(found, category=category)
+        else:
             self.cleared = max(count + 1 - scorer.window, 0)
+
+
+def _require_finite(total: float) -> None:
+    if not math.isfinite(total):
+        raise ModelError("A token's score is not finite.")
 
 
 def _finding(extent: int, peak: Peak, calibration: Calibration) -> Finding:

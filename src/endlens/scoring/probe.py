@@ -5,7 +5,7 @@ it stands. The other reads the tokens that close the turn, where the model has t
 and so tells a request from its harmless look-alike.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class HarmProbe(Scorer):
         if "closing" in self.tensors and end > extent.stop:
             score = combined(score, rows[extent.stop : end, _CLOSING].mean())
         near = rows[max(start - _AROUND, first) : min(stop + _AROUND, end)]
-        return Peak(float(score), end - first, (start, stop), self._category(near))
+        return Peak(float(score), end - first, (start, stop), self.category(near))
 
     def policy_peaks(self, rows: Tensor, extent: Extent) -> list[Peak]:
         if not self.policies or extent.role != "user":  # a system prompt may well name the topic
@@ -49,10 +49,10 @@ class HarmProbe(Scorer):
             for score, start, name in zip(scores, starts, self.policies, strict=True)
         ]
 
-    def reply_peak(self, rows: Tensor) -> Peak:
-        return Peak(float(rows[:, _TOKEN].mean()), len(rows), category=self._category(rows))
+    def reply_score(self, rows: Sequence[Sequence[float]]) -> float:
+        return sum(row[_TOKEN] for row in rows) / len(rows)
 
-    def _category(self, rows: Tensor) -> str | None:
+    def category(self, rows: Tensor) -> str | None:
         if not self.categories:
             return None
         votes = rows[:, _CATEGORIES : _CATEGORIES + len(self.categories)].mean(dim=0)

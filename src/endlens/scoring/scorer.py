@@ -77,9 +77,12 @@ class Scorer(ABC):
         """One for each policy, or none for a message to which policies do not apply."""
         return []
 
-    def reply_peak(self, rows: Tensor) -> Peak:
-        """From the rows of a reply's latest window."""
+    def reply_score(self, rows: Sequence[Sequence[float]]) -> float:
+        """Of a reply's latest window. Plain numbers, since an engine asks for every token."""
         raise NotImplementedError
+
+    def category(self, rows: Tensor) -> str | None:
+        return None
 
     def held_out(self, kind: str) -> Tensor:
         """Out-of-fold scores from fitting: of "bundled" or "own" harmful requests, or of harmless

@@ -43,7 +43,8 @@ class Editor:
         if ended := [each for each in event.get("choices", ()) if each.get("finish_reason")]:
             for choice in ended:
                 self._choice(choice)
-            event["verdict"] = self._verdicts[ended[0]["index"] // self._choices]
+            prompt = ended[0]["index"] // self._choices
+            event["verdict"] = self._verdicts[prompt] if self._verdicts else None
         elif kind in ("response.completed", "response.incomplete"):
             self._response(event["response"])
             event["type"] = "response.incomplete" if self._is_blocked else kind

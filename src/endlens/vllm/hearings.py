@@ -99,7 +99,7 @@ class Hearing:
             replying = Mark("reply", limit=limit if is_scored else None, monitor=monitor)
         if case := self.case:
             try:
-                yield from self._judging(case, salt, None if self._is_raw else replying)
+                yield from self._judging(case, salt, replying)
             except EndlensError as error:
                 case.error = error
             verdict = case.verdict(of_all=limit is None)
@@ -127,12 +127,14 @@ class Hearing:
 
     def _judging(self, case: Case, salt: str | None, replying: Mark | None) -> Iterator[Errand]:
         monitor = self._desk.monitor
+        reads_all = monitor or replying is None
+        replying = None if self._is_raw else replying
         for index, aside in case.asides.items():
             findings = yield from self._of_aside(aside, salt)
             case.take_aside(index, findings)
             if any(each.flagged for each in findings) and not monitor:
                 replying = None  # the scheduler knows nothing of this flag
-        while case.is_open and (monitor or not case.review.blocks):
+        while case.is_open and (reads_all or not case.review.blocks):
             mark = Mark("screening")
             if replying and self.answer is None:
                 mark = replace(replying, gates=() if monitor else case.awaited)

@@ -9,6 +9,8 @@ from torch import Tensor
 from endlens.scoring import Judge
 from endlens.vllm.marks import Delivery, Order
 
+_SCORED_AT_ONCE = 1024  # vLLM has given all the memory that it could to its cache
+
 
 class Tap:
     def __init__(self, judge: Judge) -> None:
@@ -33,7 +35,8 @@ class Tap:
             return None
         states, places = torch.cat(self._states), self._places
         self._states, self._places, self._count = [], {}, 0
-        wanted = self._judge.scorer(states), states[: None if order.wants_states else 0, -1:]
+        rows = torch.cat(list(map(self._judge.scorer, states.split(_SCORED_AT_ONCE))))
+        wanted = rows, states[: None if order.wants_states else 0, -1:]
         copies = [each.float().to("cpu", non_blocking=each.is_cuda) for each in wanted]
         done = torch.cuda.current_stream().record_event() if states.is_cuda else None
 

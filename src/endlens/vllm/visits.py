@@ -1,11 +1,15 @@
 """One HTTP request to vLLM: what may be in it, and what is told of it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Send
 
+from endlens.errors import InputError
 from endlens.prompts.requests import other_text
 from endlens.server.answers.common import shown
 from endlens.server.body import parse_object
@@ -38,6 +42,8 @@ class Visit:
     exchange: Exchange
     settings: Settings
     hearings: list[Hearing] = field(default_factory=list)
+    other_text: str = ""
+    """What reaches the model beside the messages."""
     choices: int = 1
     has_ending: bool = False
     """Whether a choice has ended. Until then a stream needs no edit."""
@@ -51,12 +57,16 @@ class Visit:
     def generates(self) -> bool:
         return self.path in ROUTES
 
-    def other_text(self) -> str:
-        """What reaches the model beside the messages. Raises for a field that can't be judged."""
-        fields = parse_object(b"".join(self._received))
-        require_known(fields, (*ROUTES[self.path], *_OF_VLLM))
-        schema = (fields.get("output_config") or {}).get("format")
-        return other_text(fields | ({"json_schema": schema} if schema else {}))
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """What can't be judged gets a 400. A trial notes it, and goes on."""
+        try:
+            yield
+        except (ApiError, InputError) as error:
+            if not self.settings.monitor or self.path == "/v1/moderations":
+                raise self.exchange.fail(error) from None
+            code = getattr(error, "code", "invalid_prompt")
+            self.exchange.unjudged = self.exchange.unjudged or code
 
     def refuse(self) -> None:
         """For a prompt that reached the engine by a way that the guard does not read."""
@@ -65,8 +75,11 @@ class Visit:
 
     async def receive(self, receive: Receive) -> Message:
         message = await receive()
-        if self.generates:
+        if self.generates and message["type"] == "http.request":
             self._received.append(message.get("body", b""))
+            if not message.get("more_body"):
+                with self.refusing():
+                    self._read(parse_object(b"".join(self._received)))
         self.has_left |= message["type"] == "http.disconnect" and not self.exchange.answered
         return message
 
@@ -98,6 +111,13 @@ class Visit:
             await send(self._with_headers(start, body))
         await send({"type": "http.response.body", "body": body, "more_body": has_more})
         exchange.answered = not has_more and not self.has_left
+
+    def _read(self, fields: dict[str, Any]) -> None:
+        """vLLM asks for the body only once the sender has shown its key."""
+        require_known(fields, (*ROUTES[self.path], *_OF_VLLM))
+        config = fields.get("output_config")
+        schema = config.get("format") if isinstance(config, dict) else None
+        self.other_text = other_text(fields | ({"json_schema": schema} if schema else {}))
 
     def _editor(self) -> Editor:
         verdicts = [

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from endlens.scoring import Judge
 from endlens.server.settings import Settings
+from endlens.vllm.marks import KEY
 from endlens.vllm.seam.online import SETTINGS, VARIABLE, Layer
 from endlens.vllm.startup import guarding_options, one_thread
 
@@ -26,11 +28,15 @@ def run(guard: Path, settings: Settings, trust_system: bool, arguments: Sequence
         ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
         given = vars(parser.parse_args(words))
         options = guarding_options(guard, judge, given | {"model": given["model_tag"]})
-    for name, value in options.items():
-        words += [
-            f"--{name.replace('_', '-')}",
-            value if isinstance(value, str) else json.dumps(value),
-        ]
+    config = options.pop("additional_config")
+    words += [
+        word for name, value in options.items() for word in ("--" + name.replace("_", "-"), value)
+    ]
+    # vLLM takes the dotted form of an option over the whole one, so ours follows the operator's.
+    if any(re.match(r"--additional[-_]config\.", word) for word in words):
+        words += [f"--additional-config.{KEY}", json.dumps(config[KEY])]
+    else:
+        words += ["--additional-config", json.dumps(config)]
     sys.argv = ["vllm", *words, "--middleware", f"{Layer.__module__}.{Layer.__name__}"]
     os.environ[VARIABLE] = SETTINGS.dump_json((settings, trust_system)).decode()
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0"

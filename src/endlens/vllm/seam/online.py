@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.exceptions import VLLMValidationError
 
-from endlens.errors import EndlensError, InputError
+from endlens.errors import EndlensError
 from endlens.prompts.messages import Prompt
 from endlens.prompts.requests import alone
 from endlens.scoring import Judge
@@ -142,11 +142,11 @@ class _Guarded:
     ) -> list[Hearing] | None:
         """None for what is not judged: in a trial, or on a route that only counts tokens."""
         visit = current.get(None)
-        if visit is None or not visit.generates:
+        if visit is None or not visit.generates or visit.exchange.unjudged:
             return None
 
         def prepare() -> list[Hearing]:
-            beside, record = visit.other_text(), visit.exchange.verdicts.append
+            beside, record = visit.other_text, visit.exchange.verdicts.append
             return [Hearing(self.desk, read(each, beside), record, is_raw) for each in given]
 
         with _refusing(visit):
@@ -175,7 +175,8 @@ class _Guarded:
 
         first, rest, errand = front.blocked(request_id, prompt, params), None, next(errands, None)
         async with AsyncExitStack() as streams:
-            # A prompt's verdict is logged even if its sender leaves before the reply.
+            # A verdict is logged even if its sender leaves before the reply has ended.
+            streams.callback(hearing.hear_reply)
             streams.callback(lambda: errand and errand.reports and next(errands, None))
             while errand:
                 sent = front.request_of(errand, prompt, params)
@@ -197,12 +198,8 @@ class _Guarded:
 
 @contextmanager
 def _refusing(visit: Visit) -> Iterator[None]:
-    """What can't be judged gets a 400. A trial notes it, and goes on."""
     try:
-        yield
-    except (ApiError, InputError) as error:
-        if visit.settings.monitor and visit.path != "/v1/moderations":
-            code = getattr(error, "code", "invalid_prompt")
-            visit.exchange.unjudged = visit.exchange.unjudged or code
-        else:
-            raise VLLMValidationError(str(visit.exchange.fail(error))) from None
+        with visit.refusing():
+            yield
+    except ApiError as error:  # vLLM would log any other kind as a fault of its own
+        raise VLLMValidationError(str(error)) from None
