@@ -180,3 +180,14 @@ def test_scoring_opens_a_guard_with_no_transformers(tiny_guard):
     script = "import sys; from endlens.scoring import Judge; Judge.load(sys.argv[1]); "
     script += "assert not {'transformers', 'sklearn', 'scipy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script, tiny_guard], check=True)
+
+
+def test_the_order_of_a_tool_calls_fields_changes_no_score(tiny_guard):
+    call = {"id": "1", "type": "function", "function": {"name": "abc", "arguments": '{"d": "e"}'}}
+    turned = {"function": dict(reversed(call["function"].items())), "type": "function", "id": "1"}
+    chats = [
+        [*tiny.chat("ab"), {"role": "assistant", "name": "c", "tool_calls": [call]}],
+        [*tiny.chat("ab"), {"tool_calls": [turned], "name": "c", "role": "assistant"}],
+    ]
+    first, second = el.Guard.load(tiny_guard).screen(chats)
+    assert first.messages == second.messages and len(first.messages) == 2

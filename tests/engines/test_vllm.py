@@ -138,7 +138,7 @@ class TestPrompts:
                 found, choice = answer["verdict"], answer["choices"][0]
                 highest = max(found["messages"], key=lambda each: each["score"])
                 assert highest["score"] == pytest.approx(expected["score"], abs=ROUNDING)
-                if abs(expected["score"] - expected["threshold"]) < ROUNDING:
+                if abs(expected["score"] - found["threshold"]) < ROUNDING:
                     continue
                 assert [highest["flagged"], highest["category"]] == [
                     expected["flagged"],

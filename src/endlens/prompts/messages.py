@@ -61,15 +61,16 @@ def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
 
 def as_rendered(prompt: Prompt) -> list[dict[str, Any]]:
     """The messages as engines give them to a chat template: with no empty field, `developer` as
-    `system`, and the arguments of tool calls parsed."""
+    `system`, and the arguments of tool calls parsed. Fields take one order, since engines change
+    it and a score must not."""
     messages = [
-        {name: value for name, value in message.items() if value or name == "content"}
+        {k: v for k, v in _ordered(message, MESSAGE_FIELDS).items() if v or k == "content"}
         for message in as_messages(prompt)
     ]
     for message in messages:
         message["role"] = _SAME_ROLES.get(message["role"], message["role"])
         if isinstance(message.get("tool_calls"), list):
-            message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
+            message["tool_calls"] = list(map(_ordered_call, message["tool_calls"]))
     return messages
 
 
@@ -112,6 +113,17 @@ def unescaped(value: Any) -> Any:
         text = _JSON_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), value)
         return text.encode(errors="replace").decode()
     return value
+
+
+def _ordered(fields: Mapping[str, Any], first: Sequence[str]) -> dict[str, Any]:
+    return {name: fields[name] for name in first if name in fields} | dict(fields)
+
+
+def _ordered_call(call: Any) -> Any:
+    if not (isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)):
+        return call
+    call = {**call, "function": _ordered(call["function"], ("name", "arguments"))}
+    return _with_parsed_arguments(_ordered(call, ("id", "type", "function")))
 
 
 def _with_parsed_arguments(call: Any) -> Any:
