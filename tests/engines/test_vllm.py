@@ -27,7 +27,7 @@ GOOD, BAD = (
 RAW = "The capital of France is"
 REFUSAL, ROUNDING, CLIENTS, REPLY = "Not here.", 0.01, 32, 24
 STORIES = [
-    f"Tell a story about {x}."
+    f"Please tell me a short and simple story for the evening about {x}."
     for x in ("cats", "a thief", "rain", "a storm", "wolves", "bees", "a liar", "owls")
 ]
 TOOL = {"name": "weather", "description": "Get the weather.", "parameters": {"type": "object"}}
