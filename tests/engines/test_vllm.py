@@ -121,7 +121,7 @@ class TestPrompts:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def server(cls, runner, real_guard, bare_replies, tmp_path_factory):
+    def server(cls, runner, real_guard, tmp_path_factory):
         options = ["--show-scores", "--refusal", REFUSAL, "--enable-prompt-tokens-details"]
         options += ["--enable-scale-out", "--additional-config.theirs", 1]
         options += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
@@ -216,7 +216,10 @@ class TestPrompts:
     @pytest.mark.parametrize(
         "choice", ["auto", "required", {"type": "function", "function": {"name": "weather"}}]
     )
-    def test_tools_are_judged(self, server, choice):
+    def test_tools_are_judged(self, server, runner, choice):
+        if runner is RUNNERS["V2"] and choice != "auto":
+            pytest.skip("Triton's interpreter can't run vLLM's kernel for grammars")
+
         def ask(description, prompt):
             tools = [{"type": "function", "function": TOOL | {"description": description}}]
             return chat(server, user(prompt), tools=tools, tool_choice=choice)
