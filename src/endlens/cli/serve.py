@@ -147,6 +147,7 @@ def vllm(
     from endlens.vllm.startup import require_version
 
     require_version()
+    logging.getLogger("vllm").propagate = False  # its first warnings would pass for ours
     from endlens.vllm.seam.command import run
 
     run(guard, settings, trust_system, context.args)
