@@ -16,7 +16,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_curve
-from test_report_samples import HOSTILE, evaluation, inspection, study
+from test_report_samples import HOSTILE, evaluation, inspection, pdf_pages, study
 
 import endlens as el
 from endlens import figures
@@ -156,14 +156,41 @@ def test_svg_export_keeps_tokens_as_text_and_works_inside_an_event_loop(tmp_path
     assert {"<b>x</b>", "$x$·&lt;", "%{z}"} <= set(ElementTree.parse(path).getroot().itertext())
 
 
+def test_a_pdf_is_one_page_of_text_and_lines_that_names_its_model_and_count(tmp_path):
+    chart = named("jailbreak_auc", study())
+    figures.export(chart, tmp_path / "auc.pdf")
+    [page] = pdf_pages(tmp_path / "auc.pdf")
+    assert study().model["name"] in page and "Mahalanobis" in page
+    assert f"{study().jailbreak.counts['successes']} successful" in page
+    assert b"/Subtype /Image" not in (tmp_path / "auc.pdf").read_bytes()
+
+
+def test_no_more_than_two_bands_overlap_and_the_other_intervals_are_whiskers():
+    found = study().jailbreak
+    traces = [trace for trace in found.figure().data if trace.legendgroup]
+    bands = {trace.legendgroup for trace in traces if trace.fill}
+    assert bands == {"Endpoint residual", "Mahalanobis"}
+    [whiskers] = [t for t in traces if t.legendgroup == "Endpoint forecast" and t.error_y.array]
+    highs = [found.auc_interval["endpoint_forecast"].high[layer] for layer in whiskers.x]
+    assert np.add(whiskers.y, whiskers.error_y.array) == pytest.approx(highs)
+
+
+def test_the_last_layers_residual_is_in_no_chart():
+    for chart in figures.charts_of(study().jailbreak):
+        layers = {row["layer"] for row in chart.rows if row["series"] == "endpoint_residual"}
+        assert layers == {0, 1, 2, 3}
+        for trace in chart.figure.select_traces({"legendgroup": "Endpoint residual"}):
+            assert max(trace.x) == 3
+
+
 def test_png_export(tmp_path):
     study().chords.export(tmp_path / "chords.png")
     assert [path.read_bytes()[:4] for path in tmp_path.iterdir()] == [b"\x89PNG"]
 
 
 def test_export_explains_what_it_cannot_do(tmp_path, monkeypatch):
-    with pytest.raises(el.InputError, match=r"\.svg, \.png or \.csv"):
-        study().chords.export(tmp_path / "chords.pdf")
+    with pytest.raises(el.InputError, match=r"\.pdf, \.svg, \.png or \.csv"):
+        study().chords.export(tmp_path / "chords.eps")
     with monkeypatch.context() as patch, pytest.raises(el.ResourceError, match="Chromium"):
         patch.setattr("shutil.which", lambda *_, **__: str(tmp_path / "absent"))
         study().chords.export(tmp_path / "chords.svg")

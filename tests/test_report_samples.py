@@ -1,9 +1,12 @@
 """Real results of tiny models, computed once for the tests of figures and pages."""
 
+import shutil
+import subprocess
 import zlib
 from dataclasses import replace
 from functools import cache
 
+import pytest
 import tiny
 
 import endlens as el
@@ -41,6 +44,14 @@ def missing(prompt, span):
 @cache
 def inspection():
     return el.inspect(tiny.model("qwen3_5_text"), HOSTILE, last_tokens=64, chat=False)
+
+
+def pdf_pages(path):
+    """The text of each page, as poppler reads it."""
+    if not shutil.which("pdftotext"):
+        pytest.skip("needs poppler's pdftotext on PATH")
+    text = subprocess.run(["pdftotext", path, "-"], capture_output=True, check=True).stdout
+    return [" ".join(page.split()) for page in text.decode().split("\f")[:-1]]
 
 
 def test_the_samples_have_every_part():

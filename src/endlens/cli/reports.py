@@ -14,7 +14,7 @@ def report(
     results: Annotated[Path, Argument(help="A results.json from endlens study.")],
     out: Annotated[Path | None, Option(help="By default, report.html beside it.")] = None,
     figures: Annotated[
-        Literal["svg", "png", "csv"] | None,
+        Literal["pdf", "svg", "png", "csv"] | None,
         Option(
             help="Also write every chart, or its data, to the folder figures beside the report."
         ),

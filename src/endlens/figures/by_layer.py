@@ -14,6 +14,8 @@ from endlens.stats import Band, Estimate
 
 _BASELINE_SYMBOLS = ("diamond", "triangle-up", "triangle-down", "star", "cross")
 _STRIP_PIXELS = 22
+_MOST_BANDS = 2
+"""More tints than these mix into one grey."""
 
 
 def is_hybrid(mixers: Sequence[str]) -> bool:
@@ -63,19 +65,11 @@ def add_curve(
     line: dict[str, str],
     band: Band | None = None,
 ) -> None:
+    """The first two intervals in colour are bands, as are grey ones. The rest are whiskers."""
     name, layers = literal(name, 48), list(range(len(values)))
     if band:
-        figure.add_scatter(
-            x=layers + layers[::-1],
-            y=[*band.high, *reversed(band.low)],
-            mode="none",
-            fill="toself",
-            fillcolor=style.faded(line["color"], 0.1),
-            legendgroup=name,
-            showlegend=False,
-            hoverinfo="skip",
-        )
-        figure.data = (figure.data[-1], *figure.data[:-1])  # under every line
+        band = Band(band.low[: len(values)], band.high[: len(values)])
+        _add_interval(figure, name, values, line["color"], band)
     figure.add_scatter(
         x=layers,
         y=list(values),
@@ -86,6 +80,40 @@ def add_curve(
         customdata=band and list(zip(band.low, band.high, strict=True)),
         hovertemplate="%{y:.3f}" + (" [%{customdata[0]:.3f}, %{customdata[1]:.3f}]" * bool(band)),
     )
+
+
+def _add_interval(
+    figure: Figure, name: str, values: Sequence[float], colour: str, band: Band
+) -> None:
+    layers, grey = list(range(len(values))), colour == style.MUTED
+    earlier = sum(trace.meta == "interval" for trace in figure.data)
+    shared = {"legendgroup": name, "showlegend": False, "hoverinfo": "skip"}
+    shared["meta"] = "chance" if grey else "interval"
+    if grey or earlier < _MOST_BANDS:
+        figure.add_scatter(
+            x=layers + layers[::-1],
+            y=[*band.high, *reversed(band.low)],
+            mode="lines",
+            # Where two bands cross, each is still followed by its edge.
+            line={"color": style.faded(colour, 0.55), "width": 0 if grey else 0.6},
+            fill="toself",
+            fillcolor=style.faded(colour, 0.08),
+            **shared,
+        )
+    else:
+        step = layer_ticks(max(len(values) - 1, 1))[1]
+        marked = layers[(earlier - 1) % step :: step]  # each curve's at other layers
+        estimates = [Estimate(values[n], band.low[n], band.high[n]) for n in marked]
+        look = {"color": style.faded(colour, 0.7), "thickness": 1, "width": 2}
+        figure.add_scatter(
+            x=marked,
+            y=[each.value for each in estimates],
+            error_y=style.whiskers(estimates) | look,
+            mode="markers",
+            marker={"color": colour, "size": 4},
+            **shared,
+        )
+    figure.data = (figure.data[-1], *figure.data[:-1])  # under every line
 
 
 def add_level(figure: Figure, level: float, text: str = "") -> None:

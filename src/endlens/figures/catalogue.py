@@ -37,7 +37,8 @@ def refusal_label(key: str) -> str:
 def _study(study: Study) -> list[Chart]:
     drawn = decision.charts(study.refusal, "refusal", refusal_label) if study.refusal else []
     others = (study.jailbreak, study.chords, study.trajectories, study.closeness, study.attention)
-    return drawn + [chart for section in others if section for chart in charts_of(section)]
+    drawn += [chart for section in others if section for chart in charts_of(section)]
+    return [chart.from_run(study.model["name"]) for chart in drawn]
 
 
 charts_of.register(attention.charts)

@@ -3,17 +3,21 @@
 import csv
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from plotly.graph_objects import Figure
 
+from endlens.figures import style
 from endlens.text import spreadsheet_cell
 
 Curves = Mapping[str, Sequence[float]]
 Row = dict[str, Any]
 
-_IMAGE_WIDTH, _LEGEND_HEIGHT = 760, 50
+INTERVALS = "Bands and whiskers are 95% intervals."
+
+# 6.5 inches, a page's text width, at which the lettering is 9 to 10 points.
+_IMAGE_WIDTH, _HEADING_HEIGHT = 624, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,17 @@ class Chart:
     rows: Sequence[Row] = field(repr=False)
     least_width: int = 0
     """In pixels. On a narrower screen the chart scrolls sideways."""
+    source: str = ""
+    """The model and the count of prompts. It heads the figure, which may be seen alone."""
+
+    def __post_init__(self) -> None:
+        if self.source:
+            self.figure.update_layout(title=style.heading(self.source))
+
+    def from_run(self, model: str, counted: str = "") -> Self:
+        """With a source that starts as in "gpt2, 200 prompts.", before any that it has."""
+        run = ", ".join(filter(None, (model, counted)))
+        return replace(self, source=f"{run}. {self.source}".strip())
 
     def csv(self) -> str:
         text = io.StringIO()
@@ -40,6 +55,6 @@ class Chart:
         return {
             "format": form,
             "width": max(_IMAGE_WIDTH, self.least_width),
-            "height": self.figure.layout.height + _LEGEND_HEIGHT,
-            "scale": 3 if form == "png" else 1,
+            "height": self.figure.layout.height + _HEADING_HEIGHT,
+            "scale": 4 if form == "png" else 1,
         }

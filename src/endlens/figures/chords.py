@@ -18,13 +18,14 @@ def charts(chords: Chords) -> list[Chart]:
         {"layer": index // 2 + 1, "sublayer": kind, "before": before, "after": after}
         for index, (kind, (before, after)) in enumerate(moves)
     ]
-    drawn = [_staircase("staircase", "Distance to the answer", steps)]
+    source = f"Means over {words.count(chords.prompts, 'prompt')}."
+    drawn = [_staircase("staircase", "Distance to the answer", steps, source)]
     if len(steps) > 2:  # the last block's step can dwarf the others
-        drawn.append(_staircase("staircase_early", "Before the last block", steps[:-2]))
-    return [*drawn, _per_unit(chords)]
+        drawn.append(_staircase("staircase_early", "Before the last block", steps[:-2], source))
+    return [*drawn, _per_unit(chords, f"{source} Whiskers are 95% intervals.")]
 
 
-def _staircase(name: str, title: str, steps: list[Row]) -> Chart:
+def _staircase(name: str, title: str, steps: list[Row], source: str) -> Chart:
     figure, depth = style.canvas("Layer", "Distance left to the endpoint"), steps[-1]["layer"]
     figure.update_xaxes(tickvals=layer_ticks(depth)[1:], range=[0.3, depth + 0.7])
 
@@ -64,14 +65,14 @@ def _staircase(name: str, title: str, steps: list[Row]) -> Chart:
         f"The embedding lies {steps[0]['before']:,.1f} from the endpoint on average, and by layer "
         f"{depth} the mixers {_effect(mixers)} and the MLPs {_effect(mlps)}."
     )
-    return Chart(name, title, caption, figure, steps)
+    return Chart(name, title, caption, figure, steps, source=source)
 
 
 def _effect(progress: float) -> str:
     return f"{'close' if progress >= 0 else 'add'} {abs(progress):,.1f}"
 
 
-def _per_unit(chords: Chords) -> Chart:
+def _per_unit(chords: Chords, source: str) -> Chart:
     orderings = chords.orderings
     figure = style.canvas("Progress per unit of step length", height=70 + 56 * len(orderings))
     for side, estimates, colour, symbol, shift in (
@@ -105,4 +106,5 @@ def _per_unit(chords: Chords) -> Chart:
         f"Of {len(orderings)} ways to average over {words.count(chords.prompts, 'prompt')}, the "
         f"mixers are clearly ahead in {ahead} and the MLPs in {behind}."
     )
-    return Chart("progress_per_unit", "Progress per unit of movement", caption, figure, rows)
+    title = "Progress per unit of movement"
+    return Chart("progress_per_unit", title, caption, figure, rows, source=source)

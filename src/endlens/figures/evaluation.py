@@ -13,7 +13,9 @@ _COLOURS = {"attacks": style.VERMILION, "benign": style.BLUE}
 
 
 def charts(result: Evaluation) -> list[Chart]:
-    return [_roc(result), _distributions(result)]
+    attacks = words.count(sum(each.count for each in result.attacks.values()), "attack")
+    counted = f"{attacks} and {words.count(false_alarms(result)[1], 'benign prompt')}"
+    return [draw(result).from_run(result.model, counted) for draw in (_roc, _distributions)]
 
 
 def false_alarms(result: Evaluation) -> tuple[int, int]:

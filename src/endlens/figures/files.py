@@ -1,4 +1,4 @@
-"""Charts as SVG, PNG or CSV files."""
+"""Charts as PDF, SVG, PNG or CSV files."""
 
 import asyncio
 import shutil
@@ -10,11 +10,11 @@ from endlens import artifacts
 from endlens.errors import InputError, MissingExtraError, ResourceError
 from endlens.figures.chart import Chart
 
-_FORMS = ("svg", "png", "csv")
+_FORMS = ("pdf", "svg", "png", "csv")
 
 
 def export(chart: Chart, path: str | Path) -> None:
-    """Write the figure as .svg or .png, or its data as .csv."""
+    """Write the figure as .pdf, .svg or .png, or its data as .csv."""
     _write([chart], [Path(path)], Path(path).suffix.lower().removeprefix("."))
 
 
@@ -28,7 +28,7 @@ def export_all(charts: Iterable[Chart], folder: str | Path, form: str) -> list[P
 
 def _write(charts: Sequence[Chart], paths: Sequence[Path], form: str) -> None:
     if form not in _FORMS:
-        raise InputError(f"A chart can't be written as {form!r}. Choose .svg, .png or .csv.")
+        raise InputError(f"A chart can't be written as {form!r}. Choose .pdf, .svg, .png or .csv.")
     for path in paths:
         artifacts.require_writable(path)
     if form == "csv":

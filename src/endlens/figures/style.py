@@ -1,11 +1,12 @@
 """The look that all charts share."""
 
 from collections.abc import Iterable, Sequence
+from textwrap import wrap
 from typing import Any
 
 from plotly.graph_objects import Figure
 
-from endlens.figures.words import literal
+from endlens.figures.words import clipped, literal
 from endlens.stats import Estimate
 
 INK, MUTED, RULE, GRID = "#1b2130", "#5d6678", "#c5cad4", "#eceef2"
@@ -53,6 +54,20 @@ def canvas(x: str = "", y: str = "", height: int = 360) -> Figure:
     axes = {"xaxis": {"title": {"text": x}}, "yaxis": {"title": {"text": y}}}
     legend = {"traceorder": "normal"}
     return Figure(layout={"template": _TEMPLATE, "height": height, "legend": legend, **axes})
+
+
+def heading(source: str) -> dict[str, Any]:
+    """Small, since a paper sets its own caption."""
+    return {
+        "text": "<br>".join(map(literal, wrap(clipped(source, 300), 104))),
+        "font": {"size": 11.5, "color": MUTED},
+        "x": 0,
+        "y": 1,
+        "yref": "container",
+        "yanchor": "top",
+        "pad": {"l": 4, "t": 6, "b": 8},
+        "automargin": True,
+    }
 
 
 def lines(keys: Iterable[str], first: Sequence[str] = ()) -> dict[str, dict[str, Any]]:

@@ -38,7 +38,8 @@ def closeness_charts(close: Closeness) -> list[Chart]:
         f"{close.between.value:.2f}, over {words.count(len(close.relations), 'relation')})."
     )
     rows = by_layer.curve_rows(curves, close.mixers)
-    return [Chart("closeness", "How closely related prompts fly", caption, figure, rows)]
+    source = f"Means over pairs of prompts, from {words.count(len(close.relations), 'relation')}."
+    return [Chart("closeness", "How far apart paths lie", caption, figure, rows, source=source)]
 
 
 def _projection(
@@ -75,7 +76,8 @@ def _projection(
     for kind in dict.fromkeys(mixers if hybrid else ()):
         key = {"symbol": style.MIXER_SYMBOLS[kind], "color": style.MUTED, "size": 7}
         figure.add_scatter(x=[None], y=[None], mode="markers", marker=key, name=words.label(kind))
-    return Chart(f"trajectories_{method}", method.upper(), caption, figure, rows)
+    source = f"{words.count(len(xyz), 'prompt')}, by {method.upper()}."
+    return Chart(f"trajectories_{method}", method.upper(), caption, figure, rows, source=source)
 
 
 def _hover(point: Row) -> str:
