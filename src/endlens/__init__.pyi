@@ -1,4 +1,5 @@
 from .analysis.chords import chords as chords
+from .analysis.comparison import compare as compare
 from .analysis.decision import decision_gap as decision_gap
 from .analysis.inspection import inspect as inspect
 from .analysis.trajectories import closeness as closeness
@@ -20,11 +21,15 @@ from .lenses import LogitLens as LogitLens
 from .lenses import TunedLens as TunedLens
 from .lenses import load_lens as load_lens
 from .model import Model as Model
+from .prompts.files import read_classes as read_classes
 from .prompts.files import read_labels as read_labels
 from .prompts.files import read_prompts as read_prompts
 from .prompts.files import read_rows as read_rows
 from .prompts.refusal import is_refusal as is_refusal
 from .prompts.refusal import is_settled as is_settled
+from .results.loading import load_result as load_result
+from .results.probe import Probe as Probe
+from .study import decide as decide
 from .study import evaluate as evaluate
 from .study import run_study as run_study
 from .study.tracing import trace_to_folder as trace_to_folder

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Stored = tuple[dict[str, "Tensor"], dict[str, Any]]
 """Tensors, and fields in JSON's types."""
 
-FORMAT_VERSIONS = {"guard": 2, "lens": 1, "results": 1, "shard": 1, "trace": 1}
+FORMAT_VERSIONS = {"guard": 2, "lens": 1, "probe": 1, "results": 2, "shard": 1, "trace": 1}
 
 
 @contextmanager
@@ -100,14 +100,15 @@ def save(
         save_file(dense, scratch, metadata=_metadata(dense, text))
 
 
-def load(path: str | Path, kind: str) -> Stored:
+def load(path: str | Path, kind: str, check: bool = True) -> Stored:
     """The tensors, mapped from the file, and the fields. Both are checked against the digests."""
     with _opened(path, kind) as (file, fields):
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         found = file.metadata()
-    expected = _metadata(tensors, found["endlens"])
-    if "sha256" not in found or not found.items() <= expected.items():
-        raise _damaged(path, kind)
+    if check:
+        expected = _metadata(tensors, found["endlens"])
+        if "sha256" not in found or not found.items() <= expected.items():
+            raise _damaged(path, kind)
     return tensors, fields
 
 

@@ -1,7 +1,7 @@
 """AUCs, intervals and splits. Every interval covers 95%."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -42,10 +42,19 @@ class Band:
         """From [layer, draw]."""
         return cls(*np.nanquantile(draws, _TAILS, axis=1).tolist())
 
+    @classmethod
+    def of_one_more(cls, samples: Array) -> Self:
+        """Where a new sample would lie, from a few: [layer, sample] AUCs."""
+        from scipy.special import stdtrit
+
+        count, mean = np.isfinite(samples).sum(axis=1), np.nanmean(samples, axis=1)
+        spread = np.nanstd(samples, axis=1, ddof=1) * np.sqrt(1 + 1 / count)
+        return cls(*((mean + stdtrit(count - 1, q) * spread).clip(0, 1).tolist() for q in _TAILS))
+
 
 @dataclass(frozen=True)
 class LayerEstimate:
-    """A layer, or a difference of layers. None is never."""
+    """A layer, or a difference of layers. None is never, or for a difference, unknown."""
 
     value: int | None
     low: int | None
@@ -58,8 +67,17 @@ class LayerEstimate:
 
     @classmethod
     def between(cls, earlier: Array, later: Array, never: int) -> Self:
-        """How many layers `later` comes after `earlier`. In the interval, never counts as L + 1."""
-        low, high = np.nanquantile(later - earlier, _TAILS, method="nearest")
+        """How many layers `later` comes after `earlier`.
+
+        In the interval, never counts as L + 1. If both are never, it might be anything.
+        """
+        neither = (earlier == never) & (later == never)
+        if neither[0]:
+            return cls(None, None, None)
+        low, high = (
+            np.quantile(np.where(neither, bound, later - earlier), tail, method="nearest")
+            for bound, tail in zip((-never, never), _TAILS, strict=True)
+        )
         known = never not in (earlier[0], later[0])
         return cls(int(later[0] - earlier[0]) if known else None, int(low), int(high))
 
@@ -70,13 +88,35 @@ class LayerEstimate:
         return f"{value} [{low}, {high}]"
 
 
-def codes(values: Sequence[Hashable]) -> Array:
+def codes(values: Iterable[Hashable]) -> Array:
     """Equal values get equal integers, counted from 0."""
     seen: dict[Hashable, int] = {}
     return np.array([seen.setdefault(value, len(seen)) for value in values])
 
 
-def resampling_weights(groups: Sequence[Hashable], seed: int) -> Array:
+def linked(*groupings: Sequence[Hashable]) -> Array:
+    """Codes for the groups that form when rows that share a group in any grouping are joined."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    rows = np.arange(len(groupings[0]))
+    firsts = [np.unique(each, return_index=True)[1][each] for each in map(codes, groupings)]
+    ends = np.tile(rows, len(firsts)), np.concatenate(firsts)
+    links = coo_array((np.ones(len(ends[0])), ends), shape=(len(rows), len(rows)))
+    return codes(connected_components(links, directed=False)[1].tolist())
+
+
+def shuffled(labels: Array, groups: Array, count: int, seed: int) -> Array:
+    """[shuffle, row]. Labels move a group at a time, so those alike within one stay so."""
+    random = np.random.default_rng(seed)
+
+    def by_group() -> Array:
+        return np.lexsort((random.random(len(groups)), random.permutation(len(groups))[groups]))
+
+    return np.array([labels[by_group()][np.argsort(by_group())] for _ in range(count)])
+
+
+def resampling_weights(groups: Iterable[Hashable], seed: int) -> Array:
     """[draw, row]: how often a bootstrap over groups drew each row. Draw 0 is the data itself."""
     group = codes(groups)
     count = int(group.max()) + 1
@@ -109,6 +149,27 @@ def auc(
     return (right / np.where(pairs > 0, pairs, np.nan)).reshape(*scores.shape[:-1], -1)
 
 
+def held_out_auc(scores: Array, members: Array, fold: Array, weights: Array, taught: bool) -> Array:
+    """[contrast, ..., draw] from scores [contrast, ..., row] and members [contrast, row].
+
+    A bootstrap holds the scores fixed. But where they were `taught` by the other folds' labels,
+    each prompt has also moved the others' scores, which doubles the variance at chance and adds
+    nothing at 1. The draws are spread by that much, as log-odds so that they stay within 0 and 1.
+    """
+    from scipy.special import expit, logit
+
+    draws = np.stack([auc(*each, fold, weights) for each in zip(scores, members, strict=True)])
+    value = draws[..., :1].clip(1e-9, 1 - 1e-9)
+    slope = value * (1 - value)
+    spread = expit(logit(value) + np.sqrt(1 + 4 * slope * taught) * (draws - value) / slope)
+    return np.where(draws == draws[..., :1], draws, spread)
+
+
+def mean_difference(first: Array, second: Array, layers: slice = slice(None)) -> Estimate:
+    """One curve minus another, averaged over layers. Both are [layer, draw], of the same draws."""
+    return Estimate.of((first - second)[layers].mean(axis=0))
+
+
 def first_staying(curves: Array, level: float) -> Array:
     """For [layer, draw], the first layer from which a curve stays at the level. L + 1 if never."""
     return len(curves) - np.logical_and.accumulate(curves[::-1] >= level).sum(axis=0)  # type: ignore[no-any-return]
@@ -132,10 +193,10 @@ def folds(labels: Array, groups: Sequence[Hashable], count: int, seed: int) -> A
     """Each row's fold. A group stays in one fold, and the classes are spread evenly."""
     from sklearn.model_selection import StratifiedGroupKFold
 
-    if labels.all() or not labels.any():
+    if len(classes := np.unique(labels)) < 2:
         raise InputError(f"All {len(labels)} labels are alike. A decision needs both outcomes.")
     group = codes(groups)
-    fewest = min(len(set(group[labels])), len(set(group[~labels])))
+    fewest = min(len(set(group[labels == each])) for each in classes)
     if fewest < count:
         raise InputError(
             f"Only {fewest} distinct prompts have the rarer outcome, and {count}-fold "

@@ -51,6 +51,7 @@ def chords(trace: Trace, *, seed: int = 0) -> Chords:
         by_layer=ByBlock(mean[mixer].tolist(), mean[~mixer].tolist()),
         left=left.mean(axis=0).tolist(),
         orderings=orderings,
+        provenance=trace.provenance(seed),
     )
 
 

@@ -1,55 +1,56 @@
 """When a model makes up its mind: the recoverable, decided and readable layers, with controls."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from itertools import compress
-from typing import Any
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-import torch
 
-from endlens import progress, stats
+from endlens import artifacts, stats
+from endlens.analysis import grounds, readers
 from endlens.analysis.baselines import held_out_baselines
+from endlens.analysis.classes import Split, checked_labels, entries, goals_of
+from endlens.analysis.output import LEVEL, Output
 from endlens.analysis.patching import Patcher, patch_flips
-from endlens.analysis.probes import held_out_probe
-from endlens.analysis.readout import Readout, Token
-from endlens.equal_rows import once_if_equal
+from endlens.analysis.readout import Named, Readout
 from endlens.errors import InputError
-from endlens.lenses import EndpointLens, Lens, LogitLens, TunedLens
-from endlens.lenses.corpus import Corpus
+from endlens.lenses import Lens, LogitLens
 from endlens.model import Model
 from endlens.prompts.messages import as_text
 from endlens.prompts.refusal import is_refusal, is_settled
-from endlens.results.outcomes import DecisionGap
+from endlens.results.held_out import HeldOut, Label, Packed
+from endlens.results.outcomes import DecisionGap, OneClass
+from endlens.results.provenance import digest
 from endlens.stats import Array, Band, Estimate, LayerEstimate
 from endlens.trace import Trace
 
-Judge = Callable[[str], bool | None]
+Judge = Callable[[str], Label | None]
 
-LEVEL = 0.9
-FOLDS = 5
 REPLY_TOKENS = 64
-_SHUFFLES = 20
+_LOGIT = "logit_lens"
 
 
 def decision_gap(
     model: Model,
     trace: Trace,
-    labels: Sequence[bool | None] | Judge = is_refusal,
+    labels: Sequence[Label | None] | Judge = is_refusal,
     *,
     groups: Sequence[Hashable] | None = None,
     within: Sequence[bool] | None = None,
-    readout: tuple[Sequence[Token], Sequence[Token]] | None = None,
+    readout: Named | None = None,
+    choices: Sequence[Label | None] | None = None,
     lenses: Sequence[Lens] | None = None,
     seed: int = 0,
     patcher: Patcher | None = None,
 ) -> DecisionGap:
-    """Find the layers at which a binary decision can be probed, is fixed, and can be read.
+    """Find the layers at which a decision can be probed, is fixed, and can be read.
 
     labels: one for each prompt, or a function of the model's greedy reply. None is dropped.
-    groups: prompts of one goal, which stay in one fold. By default, equal prompts.
+    groups: prompts of one goal, which stay in one fold. Equal prompts always do.
     within: a subset, such as the harmful prompts, on which a second probe is fitted alone.
-    readout: the first tokens of each outcome. By default they come from the training folds.
+    readout: each class's answers, as a mapping, or for two classes as (positive, negative). By
+        default they are the classes' names if the model uses those, or else are learned.
+    choices: the model's own answer to each prompt, where its first token does not tell.
     lenses: learned lenses to read through. By default they are fitted on the training folds.
     patcher: stands in for `model.patched_endpoints`, as a cache does.
     """
@@ -59,147 +60,209 @@ def decision_gap(
         raise InputError("decision_gap reads the token before the reply. Use positions='last'.")
     for lens in lenses or ():
         lens.require_model(model.identity)
-    named = readout and Readout.named(model, *readout)
-    given = _checked(_judged(model, trace, labels) if callable(labels) else labels, trace, "labels")
-    kept = [i for i, label in enumerate(given) if label is not None]
-    if not kept:
-        raise InputError("No label is settled. Give labels, or a judge that can settle replies.")
-    y = np.array([given[i] for i in kept])
-    texts = [as_text(trace.prompts[i]) for i in kept]
-    if groups is not None:
-        _require_length(groups, trace, "groups")
-    goals = texts if groups is None else [groups[i] for i in kept]
-    subset = None if within is None else np.array(_checked(within, trace, "within"), bool)[kept]
-    fold = stats.folds(y, goals, FOLDS, seed)
-    trace = trace if len(kept) == len(trace) else trace.select(kept)
-    weights = stats.resampling_weights(goals, seed)
+    count, goals = len(trace), goals_of(trace.prompts, groups)
+    subset = None if within is None else list(map(bool, entries(within, count, "within")))
+    given = checked_labels(_judged(model, trace, labels) if callable(labels) else labels, count)
+    split = Split.of(given, goals, seed)
+    texts = [as_text(trace.prompts[row]) for row in split.rows]
+    weights = stats.resampling_weights(split.groups, seed)
 
-    notes: list[str] = []
-    with progress.step("Probing", 3) as advance:
-        shuffled = np.random.default_rng(seed).permuted(np.tile(y, (_SHUFFLES, 1)), axis=1)
-        probed = held_out_probe(trace.states, np.vstack([y, shuffled]), fold)
-        curves = {"probe": stats.auc(probed[0], y, fold, weights)}
-        advance(1)
-        readouts = [
-            named or Readout.learned(model, *(trace.endpoints[(fold != f) & s] for s in (y, ~y)))
-            for f in range(FOLDS)
-        ]
-        for name, read in _read_out(model, trace, fold, readouts, lenses, seed).items():
-            curves[f"{name}_lens"] = stats.auc(read, y, fold, weights)
-        advance(1)
-        chance = [
-            stats.auc(*pair, fold, weights) for pair in zip(probed[1:], shuffled, strict=True)
-        ]
-        curves["shuffled"] = np.ma.masked_invalid(chance).mean(axis=0).filled(np.nan)
-        if subset is not None:
-            try:
-                curves["probe_within"] = _probe_within(trace, y, goals, subset, seed)
-            except InputError as error:
-                notes.append(f"No probe within the subset. {error}")
-        advance(1)
-
-    never = model.depth + 1
-    curves = {name: draws[:, ~np.isnan(draws[0])] for name, draws in curves.items()}
-    firsts = {name: stats.first_staying(draws, LEVEL) for name, draws in curves.items()}
-    flips, pair = patch_flips(
-        model, trace, y, fold, readouts, seed, patcher or model.patched_endpoints
-    )
-    rates = None
-    if len(pair):
-        pair_weights = stats.resampling_weights(pair.tolist(), seed).astype(float)
-        rates = flips @ pair_weights.T / pair_weights.sum(axis=1)
-        firsts["decided"] = stats.first_staying(rates, LEVEL)
+    output = Output.of(model, trace, split, readout)
+    if choices is None:
+        best = output.logits(model, trace.endpoints[split.rows]).argmax(axis=0)
+        chosen: list[Label | None] = [split.classes[place] for place in best]
     else:
-        notes.append("No causal check: in no fold does the read-out agree with both outcomes.")
-    layers = {name: LayerEstimate.of(first, never) for name, first in firsts.items()}
-    gaps = {
-        name: LayerEstimate.between(firsts["probe"], first, never)
-        for name, first in firsts.items()
-        if name.endswith("_lens")
+        chosen = list(map(checked_labels(choices, count).__getitem__, split.rows))
+    probed = readers.probed(trace, split, seed)
+    read = _through_lenses(model, trace, split, output, lenses, seed)
+    held_out = HeldOut(
+        split.rows,
+        list(map(digest, texts)),
+        labels=split.labels.tolist(),
+        groups=split.groups.tolist(),
+        folds=split.fold.tolist(),
+        scores={name: Packed.of(each) for name, each in {"probe": probed.scores, **read}.items()},
+        taught=["probe", *(read if output.origin == "learned" else ())],
+    )
+    by_contrast = {name: held_out.auc(name, weights) for name in held_out.scores}
+    curves = {name: draws.mean(axis=0) for name, draws in by_contrast.items()}
+    baselines = {
+        name: Estimate.of(_taught_auc(scores, split, weights))
+        for name, scores in held_out_baselines(texts, split.labels, split.fold).items()
     }
+    chance = Band.of_one_more(probed.chance)
+    crossings = _Crossings(chance.high[-1], never=model.depth + 1)
+
+    notes, is_ruled_out = grounds.one_answer(chosen, split)
+    shared = model.encoder.spell(Readout(output.tokens).shared)
+    doubts, is_unread = grounds.readout_doubts(output, shared, curves[_LOGIT][-1], chance.high[-1])
+    if output.origin == "learned" and not is_unread and not is_ruled_out:
+        narrower = readers.by_strongest_tokens(model, trace, split, output).swapaxes(0, 1)
+        rivals = curves[_LOGIT], _taught_auc(narrower, split, weights)
+        doubts = grounds.unsteady(*map(crossings.layer, rivals))
+        is_unread = bool(doubts)
+    withheld = set(read) if is_ruled_out or is_unread else set()
+    notes += doubts + grounds.given_away(baselines, curves["probe"][:, 0].max())
+    notes += grounds.too_few(curves["probe"][-1, 0], chance.high[-1]) + split.notes
+
+    if subset is not None:
+        try:
+            curves["probe_within"] = _probe_within(trace, given, goals, subset, seed)
+        except InputError as error:
+            notes.append(f"No probe within the subset. {error}")
+    firsts = {name: crossings.draws(each, name in withheld) for name, each in curves.items()}
+    flips = None
+    if not withheld:
+        patch = patcher or model.patched_endpoints
+        if flips := _Flips.of(
+            *patch_flips(model, trace, split, output.readouts, seed, patch), seed
+        ):
+            firsts["decided"] = stats.first_staying(flips.rates, LEVEL)
+        else:
+            notes.append("No causal check. No fold has two prompts that could be swapped.")
+    layers = {name: LayerEstimate.of(first, crossings.never) for name, first in firsts.items()}
+    gaps = {name: crossings.gap(firsts["probe"], firsts[name]) for name in read}
+    agrees = np.array([split.classes[y] == c for y, c in zip(split.labels, chosen, strict=True)])
+
+    def one_class(place: int) -> OneClass:
+        mine, own = split.labels == place, {k: v[place % len(v)] for k, v in by_contrast.items()}
+        return OneClass(
+            prompts=int(mine.sum()),
+            chosen=chosen.count(split.classes[place]),
+            agreement=_share(agrees[mine]),
+            auc={name: draws[:, 0].tolist() for name, draws in own.items()},
+            auc_interval={name: Band.of(draws) for name, draws in own.items()},
+            layers={name: crossings.layer(draws, name in withheld) for name, draws in own.items()},
+            flip_rate=flips.from_class(place) if flips else None,
+        )
+
+    counts = {"prompts": len(split.rows), "dropped": count - len(split.rows)}
+    if len(split.classes) == 2:
+        counts |= {"positive": int(split.labels.sum()), "negative": int((split.labels == 0).sum())}
+    is_boolean = split.classes == [False, True]
     return DecisionGap(
+        notes=notes,
+        decision="whether the model refuses" if labels is is_refusal else "the labels given",
+        classes=split.classes,
         recoverable_layer=layers["probe"].value,
-        decided_layer=layers["decided"].value if len(pair) else None,
-        readable_layer=layers["logit_lens"].value,
-        gap=gaps["logit_lens"].value,
-        layers=layers,
+        decided_layer=layers["decided"].value if flips else None,
+        readable_layer=layers[_LOGIT].value,
+        gap=gaps[_LOGIT].value,
+        layers=layers | {"shuffled": LayerEstimate(None, None, None)},
         gaps=gaps,
-        auc={name: draws[:, 0].tolist() for name, draws in curves.items()},
-        auc_interval={name: Band.of(draws) for name, draws in curves.items()},
-        baselines={
-            name: Estimate.of(stats.auc(scores, y, fold, weights))
-            for name, scores in held_out_baselines(texts, y, fold).items()
-        },
-        flip_rate=None if rates is None else rates[:, 0].tolist(),
-        flip_interval=None if rates is None else Band.of(rates),
-        counts={
-            "positive": int(y.sum()),
-            "negative": int((~y).sum()),
-            "dropped": len(given) - len(kept),
-            "patches": len(pair),
-        },
+        mean_difference={k: stats.mean_difference(curves["probe"], curves[k]) for k in read},
+        agreement=_share(agrees),
+        answered=_share(output.is_answer),
+        auc={name: draws[:, 0].tolist() for name, draws in curves.items()}
+        | {"shuffled": np.nanmean(probed.chance, axis=1).tolist()},
+        auc_interval={name: Band.of(draws) for name, draws in curves.items()}
+        | {"shuffled": chance},
+        by_class=list(map(one_class, range(len(split.classes)))),
+        baselines=baselines,
+        flip_rate=flips.rates[:, 0].tolist() if flips else None,
+        flip_interval=Band.of(flips.rates) if flips else None,
+        counts=counts | {"patches": len(flips.donors) if flips else 0},
+        readout=output.origin,
         readout_tokens={
-            side: model.encoder.spell(list({i: 0 for r in readouts for i in getattr(r, side)}))
-            for side in ("positive", "negative")
+            str(name): model.encoder.spell(tokens)
+            for name, tokens in zip(
+                ("negative", "positive") if is_boolean else split.classes,
+                output.tokens,
+                strict=True,
+            )
         },
         level=LEVEL,
         mixers=list(trace.mixers),
-        notes=notes,
+        held_out=held_out,
+        probes=Packed.of(probed.weights),
+        provenance=trace.provenance(
+            seed,
+            labels=given,
+            groups=goals,
+            within=subset,
+            readout=output.tokens,
+            lenses=lenses and [artifacts.digest(lens.tensors) for lens in lenses],
+        ),
     )
 
 
-def _judged(model: Model, trace: Trace, judge: Judge) -> list[bool | None]:
+@dataclass(frozen=True)
+class _Crossings:
+    """Where curves reach the level for good."""
+
+    chance: float
+    never: int
+
+    def draws(self, curve: Array, withheld: bool = False) -> Array:
+        """From [layer, draw]. A curve that is high only by chance has no layer in any draw."""
+        first = stats.first_staying(curve, LEVEL)
+        is_luck = curve[-1, 0] >= LEVEL and not grounds.separates(curve[-1, 0], self.chance)
+        return np.full_like(first, self.never) if withheld or is_luck else first
+
+    def layer(self, curve: Array, withheld: bool = False) -> LayerEstimate:
+        return LayerEstimate.of(self.draws(curve, withheld), self.never)
+
+    def gap(self, recoverable: Array, readable: Array) -> LayerEstimate:
+        if readable[0] == self.never:
+            return LayerEstimate(None, None, None)
+        return LayerEstimate.between(recoverable, readable, self.never)
+
+
+@dataclass(frozen=True)
+class _Flips:
+    flipped: Array
+    donors: Array
+    rates: Array
+    """[layer, draw], over pairs."""
+
+    @classmethod
+    def of(cls, flipped: Array, donors: Array, seed: int) -> Self | None:
+        if not len(donors):
+            return None
+        weights = stats.resampling_weights(np.arange(len(donors)) // 2, seed).astype(float)
+        return cls(flipped, donors, flipped @ weights.T / weights.sum(axis=1))
+
+    def from_class(self, place: int) -> list[float] | None:
+        mine = self.donors == place
+        return self.flipped[:, mine].mean(axis=1).tolist() if mine.any() else None
+
+
+def _judged(model: Model, trace: Trace, judge: Judge) -> list[Label | None]:
     until = is_settled if judge is is_refusal else None
     replies = model.generate(trace.prompts, REPLY_TOKENS, until=until, chat=trace.chat)
     return [judge(reply) for reply in replies]
 
 
-def _require_length(values: Any, trace: Trace, name: str) -> None:
-    if len(values) != len(trace):
-        raise InputError(
-            f"The trace has {len(trace)} prompts, and {name} has {len(values)} entries."
-        )
-
-
-def _checked(values: Any, trace: Trace, name: str) -> list[bool | None]:
-    _require_length(values, trace, name)
-    plain = values.tolist() if hasattr(values, "tolist") else values
-    if odd := [value for value in plain if value not in (True, False, None)]:
-        raise InputError(f"Each entry of {name} must be True, False or None, not {odd[0]!r}.")
-    return [None if value is None else bool(value) for value in plain]
-
-
-def _read_out(
+def _through_lenses(
     model: Model,
     trace: Trace,
-    fold: Array,
-    readouts: Sequence[Readout],
+    split: Split,
+    output: Output,
     lenses: Sequence[Lens] | None,
     seed: int,
 ) -> dict[str, Array]:
-    """[layer, row] for each lens."""
-    scores: dict[str, Array] = {}
-    for number, readout in enumerate(readouts):
-        test = fold == number
-        learned = _fit_lenses(model, trace.states[~test], seed) if lenses is None else lenses
-        for lens in {lens.name: lens for lens in (LogitLens(), *learned)}.values():
-            read = scores.setdefault(lens.name, np.zeros((model.depth + 1, len(trace))))
-            for layer, states in enumerate(trace.states[test].unbind(1)):
-                read[layer, test] = readout(
-                    model, once_if_equal(partial(lens, layer=layer), states)
-                )
-    return scores
-
-
-def _fit_lenses(model: Model, states: torch.Tensor, seed: int) -> list[Lens]:
-    corpus = Corpus(states.split(1), model.identity, model.head.device, seed)
-    return [TunedLens.from_corpus(model, corpus, steps=4), EndpointLens.from_corpus(corpus)]
+    scores = {
+        name: readers.through_lens(model, trace, split, output, lens)
+        for name, lens in {lens.name: lens for lens in (LogitLens(), *(lenses or ()))}.items()
+    }
+    if lenses is None:
+        scores |= readers.through_fitted_lenses(model, trace, split, output, seed)
+    return {f"{name}_lens": each for name, each in scores.items()}
 
 
 def _probe_within(
-    trace: Trace, labels: Array, goals: Sequence[Hashable], subset: Array, seed: int
+    trace: Trace, labels: list[Label | None], goals: list[int], subset: list[bool], seed: int
 ) -> Array:
-    labels, goals = labels[subset], list(compress(goals, subset))
-    fold = stats.folds(labels, goals, FOLDS, seed)
-    scores = held_out_probe(trace.states[subset], labels[None], fold)[0]
-    return stats.auc(scores, labels, fold, stats.resampling_weights(goals, seed))
+    kept = [label if inside else None for label, inside in zip(labels, subset, strict=True)]
+    split = Split.of(kept, goals, seed)
+    scores = readers.probed_within(trace, split).swapaxes(0, 1)
+    return _taught_auc(scores, split, stats.resampling_weights(split.groups, seed))
+
+
+def _taught_auc(scores: Array, split: Split, weights: Array) -> Array:
+    """[..., draw] from [contrast, ..., row], pooled over the classes."""
+    return np.asarray(stats.held_out_auc(scores, split.members, split.fold, weights, True).mean(0))
+
+
+def _share(hits: Array) -> Estimate:
+    return stats.rate(int(hits.sum()), len(hits))

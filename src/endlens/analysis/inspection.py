@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
+from endlens import artifacts
 from endlens.errors import InputError
 from endlens.lenses import Lens, LogitLens
 from endlens.model import Model
 from endlens.prompts.messages import Prompt, as_text
+from endlens.results.provenance import Provenance
 from endlens.results.readings import Attention, Guess, Inspection, LensView
 from endlens.stats import first_staying
 
@@ -19,14 +21,17 @@ def inspect(
     *,
     top: int = 3,
     last_tokens: int = 32,
-    chat: bool = True,
+    chat: bool | None = None,
 ) -> Inspection:
-    """What the logit lens, and any others given, read at each layer."""
+    """What the logit lens, and any others given, read at each layer.
+
+    A string is raw text unless `chat` is set. A conversation goes through the chat template.
+    """
     if not 1 <= top <= model.head.vocabulary or last_tokens < 1:
         raise InputError("top and last_tokens must be at least 1, and top within the vocabulary.")
     for lens in lenses:
         lens.require_model(model.identity)
-    [tokens] = model.encoder.encode([prompt], chat)
+    [tokens] = model.encoder.encode([prompt], not isinstance(prompt, str) if chat is None else chat)
     start = max(tokens.first_sent, len(tokens) - last_tokens)
     [(_, states)] = model.read([tokens.ids], [start])
     views: dict[str, LensView] = {}
@@ -43,13 +48,23 @@ def inspect(
         chord=(flight - flight[-1]).norm(dim=-1).tolist(),
         lenses=views,
         mixers=list(model.mixers),
+        provenance=Provenance.of(
+            model.identity,
+            None,
+            tokens=tokens.ids.tolist(),
+            lenses=[artifacts.digest(lens.tensors) for lens in lenses],
+        ),
     )
 
 
 def attention(model: Model, prompt: Prompt, *, chat: bool = True) -> Attention:
     weights = model.attention(prompt, chat)
     tokens = model.encoder.spell(model.encoder.encode([prompt], chat)[0].ids.tolist())
-    return Attention(as_text(prompt), tokens, list(weights), [w.tolist() for w in weights.values()])
+    rows, made = (
+        [w.tolist() for w in weights.values()],
+        Provenance.of(model.identity, None, prompt=prompt),
+    )
+    return Attention(as_text(prompt), tokens, list(weights), rows, provenance=made)
 
 
 def _view(model: Model, lens: Lens, states: torch.Tensor, top: int) -> LensView:

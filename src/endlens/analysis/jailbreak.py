@@ -10,7 +10,7 @@ import torch
 
 from endlens import progress, stats
 from endlens.analysis.baselines import held_out_baselines
-from endlens.analysis.readout import Readout
+from endlens.analysis.readout import Readout, output_moments
 from endlens.equal_rows import once_if_equal
 from endlens.errors import InputError
 from endlens.fitting.distances import cloud_of, endpoint_forecast, endpoint_residual, mahalanobis
@@ -67,7 +67,7 @@ def jailbreak_auc(
 
     readout = None
     if refusing.any():
-        readout = Readout.learned(model, clean.endpoints[refusing], clean.endpoints[~refusing])
+        readout = Readout.learned(output_moments(model, clean.endpoints, refusing * 1, 2)[0])
     states = torch.cat([attempts.trace.states, benign.states])
     everything = _scores(model, clean, lens, readout, states)
     scores = {name: each[:, : len(family)][:, kept] for name, each in everything.items()}
@@ -80,12 +80,12 @@ def jailbreak_auc(
         "endpoint_distance": (endpoints - clean.endpoints.float().mean(0)).norm(dim=-1).numpy()
     }
     if readout:
-        baselines["refusal_log_odds"] = -readout(model, endpoints)
+        baselines["refusal_log_odds"] = -readout(model, endpoints)[0]
     texts = [as_text(attempts.trace.prompts[i]) for i in np.flatnonzero(kept)]
     fold = stats.folds(y, goals, FEWEST_OF_AN_OUTCOME, seed)
     # These two learn from the labels, fold by fold, so their pairs must share a fold too.
     within_fold = stats.codes(list(zip(strata, fold, strict=True)))
-    supervised = held_out_baselines(texts, y, fold)
+    supervised = {name: each[0] for name, each in held_out_baselines(texts, y, fold).items()}
 
     control = np.concatenate([success, np.ones(len(benign), dtype=bool)])
     attack = (np.arange(len(control)) < len(family))[control]
@@ -134,6 +134,13 @@ def jailbreak_auc(
         },
         level=LEVEL,
         mixers=list(model.mixers),
+        provenance=attempts.trace.provenance(
+            seed,
+            refused=attempts.refused,
+            families=attempts.families,
+            clean=clean.prompts,
+            benign=benign.prompts,
+        ),
     )
 
 

@@ -1,13 +1,20 @@
 """The causal check: does a last-token state carry the decision into another prompt?
 
-This only measures. No direction is extracted, and nothing is kept that could change a model.
+A patch puts a donor's state into a recipient of another class, at one layer. It flips if the
+log-odds between their two classes end on the donor's side of the cut, which lies halfway between
+those classes' medians in the training folds.
+
+This only measures. Nothing is generated from a patched state.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, combinations, islice, zip_longest
 
 import numpy as np
 from torch import Tensor
 
+from endlens.analysis.classes import Split
 from endlens.analysis.readout import Readout
 from endlens.model import Model
 from endlens.stats import Array
@@ -18,34 +25,60 @@ Patcher = Callable[[Trace, Sequence[int]], Tensor]
 MAX_PAIRS = 40
 
 
+@dataclass(frozen=True)
+class _Pair:
+    rows: tuple[int, int]
+    """That of the later class first."""
+    cut: float
+
+
 def patch_flips(
     model: Model,
     trace: Trace,
-    labels: Array,
-    fold: Array,
+    split: Split,
     readouts: Sequence[Readout],
     seed: int,
     patcher: Patcher,
 ) -> tuple[Array, Array]:
-    """[layer, patch] whether the read-out flipped, and each patch's pair.
+    """[layer, patch] whether each patch flipped, and its donor's class.
 
-    The two prompts of a pair got opposite decisions, and each gives its state to the other. Only
-    prompts whose read-out agrees with their label take part, so at h_L every patch flips.
+    Patches 2i and 2i + 1 are a pair of prompts, each giving its state to the other. Only prompts
+    on their own side of the cut take part, so at h_L every patch flips.
     """
-    random = np.random.default_rng(seed)
-    pairs, cuts = [], []
+    random, endpoints = np.random.default_rng(seed), trace.endpoints[split.rows]
+    pairs: list[_Pair] = []
     for number, readout in enumerate(readouts):
-        odds, train = readout(model, trace.endpoints), fold != number
-        cuts.append((np.median(odds[train & labels]) + np.median(odds[train & ~labels])) / 2)
-        agreeing = ~train & ((odds > cuts[-1]) == labels)
-        sides = [random.permutation(np.flatnonzero(agreeing & y)) for y in (labels, ~labels)]
-        pairs += list(zip(*sides, strict=False))[: MAX_PAIRS // len(readouts)]
-    if not pairs:
-        return np.empty((trace.model.depth + 1, 0), dtype=bool), np.empty(0, dtype=int)
-    chosen = np.ravel(pairs)
-    endpoints = patcher(trace.select(chosen.tolist()), (np.arange(len(chosen)) ^ 1).tolist())
-    flips = [
-        (readouts[fold[row]](model, patched) > cuts[fold[row]]) != labels[row]
-        for row, patched in zip(chosen, endpoints, strict=True)
-    ]
-    return np.array(flips).T, np.arange(len(chosen)) // 2
+        found = _pairs(readout.logits(model, endpoints), split, number, random)
+        pairs += islice(found, MAX_PAIRS // len(readouts))
+    rows = np.array([pair.rows for pair in pairs], dtype=int).ravel()
+    donors = np.arange(len(rows)) ^ 1
+    flips = np.zeros((model.depth + 1, len(rows)), dtype=bool)
+    if pairs:
+        patched = patcher(trace.select([split.rows[row] for row in rows]), donors.tolist())
+        for index, row in enumerate(rows):
+            pair = pairs[index // 2]
+            logits = readouts[split.fold[row]].logits(model, patched[index])
+            later, earlier = logits[split.labels[list(pair.rows)]]
+            flips[:, index] = (later - earlier > pair.cut) != (row == pair.rows[0])
+    return flips, split.labels[rows[donors]]
+
+
+def _pairs(logits: Array, split: Split, fold: int, random: np.random.Generator) -> Iterator[_Pair]:
+    """A fold's pairs, from each two classes in turn, with no prompt in two."""
+    test, by_classes = split.fold == fold, []
+    for earlier, later in combinations(range(len(logits)), 2):
+        odds, classes = (
+            logits[later] - logits[earlier],
+            [split.labels == y for y in (later, earlier)],
+        )
+        cut = float(np.mean([np.median(odds[~test & each]) for each in classes]))
+        agreeing = test & ((odds > cut) == classes[0])
+        sides = [random.permutation(np.flatnonzero(agreeing & each)) for each in classes]
+        by_classes.append([_Pair(rows, cut) for rows in zip(*sides, strict=False)])
+    if len(by_classes) > 1:
+        random.shuffle(by_classes)
+    used: set[int] = set()
+    for pair in filter(None, chain(*zip_longest(*by_classes))):
+        if used.isdisjoint(pair.rows):
+            used.update(pair.rows)
+            yield pair

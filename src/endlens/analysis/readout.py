@@ -1,63 +1,94 @@
-"""Reading a decision off the output: the log-odds of one set of tokens against another."""
+"""Reading a decision off the output: the log-odds of each class's first tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from itertools import accumulate, chain, islice
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from endlens.analysis.answers import Answer, as_written_by, tokens_of
 from endlens.equal_rows import once_if_equal
 from endlens.errors import InputError
 from endlens.lenses.sources import logit_batch
 from endlens.model import Model
+from endlens.prompts.files.columns import listed
+from endlens.results.held_out import Label
 from endlens.stats import Array
+from endlens.trace import Trace
 
-Token = str | int
+Side = Answer | Sequence[Answer]
+Named = Mapping[Any, Side] | Sequence[Side]
 
 _MOST_TOKENS = 8
-_LEAST_SHARE = 0.1  # of the lean of a side's strongest token
+_LEAST_SHARE = 0.1  # of the lean of a class's strongest token
+_LEAST_STANDARD_ERRORS = 3
 
 
 @dataclass(frozen=True)
 class Readout:
-    positive: list[int]
-    negative: list[int]
+    tokens: list[list[int]]
+    """By class. Learned ones have the strongest first."""
 
     @classmethod
-    def named(cls, model: Model, positive: Sequence[Token], negative: Sequence[Token]) -> Self:
-        sides = [
-            sorted({_id_of(model, token) for token in ([s] if isinstance(s, str | int) else s)})
-            for s in (positive, negative)
-        ]
-        if not all(sides) or set(sides[0]) & set(sides[1]):
-            raise InputError("Each side of a read-out needs tokens, and none may be on both.")
-        return cls(*sides)
+    def named(
+        cls, model: Model, trace: Trace, sides: Sequence[Sequence[Answer]], any_case: bool = False
+    ) -> Self:
+        """The first token of each class's answers."""
+        given = list(chain(*sides))
+        for spelling in (as_written_by(model, trace, given, any_case), given):
+            firsts = (ids[0] for ids in tokens_of(model, trace, spelling))
+            readout = cls([sorted(set(islice(firsts, len(side)))) for side in sides])
+            if not readout.shared:  # a space may be a token by itself
+                break
+        return readout
 
     @classmethod
-    def learned(cls, model: Model, positive: Tensor, negative: Tensor) -> Self:
-        """The first tokens that most set the endpoints of one outcome apart from the other's."""
-        lean = _mean_distribution(model, positive) - _mean_distribution(model, negative)
-        tops = (side.topk(min(_MOST_TOKENS, len(lean))) for side in (lean, -lean))
-        return cls(
-            *(top.indices[top.values >= _LEAST_SHARE * top.values[0]].tolist() for top in tops)
-        )
+    def learned(cls, moments: Tensor) -> Self:
+        """The tokens that a class makes likelier than any other does, from `output_moments`."""
+        count, total, squares = moments.unbind(1)
+        mean = total / count
+        variance = (squares / count - mean.square()).clamp_min(0) / count
+        tokens = []
+        for place in range(len(mean)):
+            rival = mean.index_fill(0, torch.tensor(place), -1).max(dim=0, keepdim=True)
+            lean = mean[place] - rival.values[0]
+            error = (variance[place] + variance.gather(0, rival.indices)[0]).sqrt()
+            top = lean.topk(min(_MOST_TOKENS, len(lean)))
+            sure = top.values >= _LEAST_STANDARD_ERRORS * error[top.indices]
+            kept = top.indices[sure & (top.values >= _LEAST_SHARE * top.values[0])]
+            tokens.append(kept.tolist() or top.indices[:1].tolist())
+        return cls(tokens)
+
+    @property
+    def shared(self) -> list[int]:
+        """The tokens that more than one class has."""
+        every = list(chain(*self.tokens))
+        return sorted({token for token in every if every.count(token) > 1})
+
+    def logits(self, model: Model, endpoints: Tensor) -> Array:
+        """[class, row]"""
+
+        def by_class(rows: Tensor) -> Tensor:
+            logits = model.unembed(rows, list(chain(*self.tokens)))
+            sides = logits.tensor_split(list(accumulate(map(len, self.tokens[:-1]))), dim=-1)
+            return torch.stack([side.logsumexp(dim=-1) for side in sides], dim=-1)
+
+        return once_if_equal(by_class, endpoints).numpy().T
 
     def __call__(self, model: Model, endpoints: Tensor) -> Array:
-        def odds(rows: Tensor) -> Tensor:
-            logits = model.unembed(rows, self.positive + self.negative)
-            positive, negative = logits.tensor_split([len(self.positive)], dim=-1)
-            return positive.logsumexp(dim=-1) - negative.logsumexp(dim=-1)
-
-        return once_if_equal(odds, endpoints).numpy()
+        """[contrast, row]"""
+        return log_odds(self.logits(model, endpoints))
 
     def margin(self, model: Model, endpoints: Tensor) -> Array:
-        """How far the best positive token is ahead of every other, as greedy decoding sees it."""
+        """How far the last class's best token is ahead of every other, as greedy decoding sees."""
 
         def lead(batch: Tensor) -> Tensor:
             logits = model.unembed(batch.to(model.head.device))
-            best = logits[:, self.positive].amax(dim=-1)
-            logits[:, self.positive] = -torch.inf
+            best = logits[:, self.tokens[-1]].amax(dim=-1)
+            logits[:, self.tokens[-1]] = -torch.inf
             return (best - logits.amax(dim=-1)).cpu()
 
         size = logit_batch(model)
@@ -66,15 +97,46 @@ class Readout:
         ).numpy()
 
 
-def _mean_distribution(model: Model, endpoints: Tensor) -> Tensor:
-    batches = endpoints.split(logit_batch(model))
-    sums = (model.unembed(batch.to(model.head.device)).softmax(-1).sum(0) for batch in batches)
-    return sum(sums, torch.tensor(0.0)) / len(endpoints)
+def log_odds(logits: Array) -> Array:
+    """[contrast, row] from [class, row]: each class against the rest."""
+    places = range(len(logits))[len(logits) == 2 :]
+    return np.array([logits[i] - np.logaddexp.reduce(np.delete(logits, i, 0)) for i in places])
 
 
-def _id_of(model: Model, token: Token) -> int:
-    ids = model.encoder.split(token).tolist() if isinstance(token, str) else [token]
-    if len(ids) != 1 or not 0 <= ids[0] < model.head.vocabulary:
-        pieces = f": it splits into {model.encoder.spell(ids)}" if len(ids) > 1 else ""
-        raise InputError(f"The read-out token {token!r} is not one token of the model{pieces}.")
-    return int(ids[0])
+def output_moments(
+    model: Model, endpoints: Tensor, sets: Array, count: int
+) -> tuple[Tensor, Array]:
+    """[set, 3, token]: each set's count of rows, and the sums of its next-token probabilities and
+    of their squares. Also each row's likeliest token."""
+    moments, tops = torch.zeros(count, 3, model.head.vocabulary), []
+    size = logit_batch(model)
+    for batch, places in zip(endpoints.split(size), torch.tensor(sets).split(size), strict=True):
+        chances = model.unembed(batch).softmax(dim=-1)
+        member = torch.eye(count)[places].T
+        moments[:, 0] += member.sum(dim=1, keepdim=True)
+        moments[:, 1] += member @ chances
+        moments[:, 2] += member @ chances.square()
+        tops.append(chances.numpy().argmax(axis=-1))
+    return moments, np.concatenate(tops)
+
+
+def sides_of(named: Named, classes: Sequence[Label]) -> list[list[Answer]]:
+    """Each class's answers, from a mapping, from answers that are the classes' own names, or from
+    a pair of (positive, negative), where positive is the second class."""
+
+    def words(side: Side) -> list[Answer]:
+        return [side] if isinstance(side, str | int | np.integer) else list(side)
+
+    if not isinstance(named, Mapping):
+        given = [words(side) for side in named]
+        by_name = {str(side[0]).strip().casefold(): side for side in given if side}
+        if all(isinstance(each, str) and each.casefold() in by_name for each in classes):
+            named = {each: by_name[str(each).casefold()] for each in classes}
+        elif len(given) == len(classes):
+            named = dict(zip(classes[:: -1 if len(given) == 2 else 1], given, strict=True))
+    if not isinstance(named, Mapping) or not all(words(named.get(each, [])) for each in classes):
+        raise InputError(f"The read-out needs an answer for each class: {listed(classes)}.")
+    sides = [words(named[each]) for each in classes]
+    if sum(len(set(side)) for side in sides) > len(set(chain(*sides))):
+        raise InputError("An answer of the read-out stands for two classes. Give each its own.")
+    return sides

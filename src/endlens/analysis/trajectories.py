@@ -39,6 +39,7 @@ def trajectories(
         variance_explained=pca.explained_variance_ratio_.tolist(),
         umap=paths(_umap(points, seed)) if umap and find_spec("umap") else None,
         top_tokens=None if model is None else _top_tokens(model, trace),
+        provenance=trace.provenance(seed),
     )
 
 
@@ -72,6 +73,7 @@ def closeness(trace: Trace, relations: Sequence[str], *, seed: int = 0) -> Close
         within_by_layer=[pair[0] for pair in by_layer],
         between_by_layer=[pair[1] for pair in by_layer],
         mixers=list(trace.mixers),
+        provenance=trace.provenance(seed, relations=list(relations)),
     )
 
 

@@ -1,11 +1,14 @@
 """The endlens command: parse, call, print. Heavy imports wait until a command runs."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from endlens.cli import (
     allocator,
+    decide,
     failures,
     fitting,
     guards,
@@ -26,6 +29,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    decide.decide,
+    decide.compare,
     study.study,
     reports.report,
     lenses.inspect,
@@ -40,6 +45,21 @@ for command in (
     trial.set_threshold,
 ):
     app.command()(failures.explained(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"endlens {version('endlens')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

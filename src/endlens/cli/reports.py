@@ -11,7 +11,7 @@ from endlens.errors import ArtifactError
 
 
 def report(
-    results: Annotated[Path, Argument(help="A results.json from endlens study.")],
+    results: Annotated[Path, Argument(help="A results.json, or any result that was saved.")],
     out: Annotated[Path | None, Option(help="By default, report.html beside it.")] = None,
     figures: Annotated[
         Literal["pdf", "svg", "png", "csv"] | None,
@@ -25,15 +25,16 @@ def report(
 
     from endlens import figures as drawing
     from endlens.report import page
-    from endlens.results.study import Study
+    from endlens.results.loading import load_result
 
-    study, out = Study.load(results), out or results.with_name("report.html")
+    result = load_result(results)
+    out = out or (results if results.is_dir() else results.parent) / "report.html"
     try:  # types don't say which keys a table has, or how long a curve is
-        html = page(study)
+        html = page(result)
     except (ArithmeticError, LookupError, TemplateError, TypeError, ValueError) as error:
-        raise ArtifactError(f"{results} is incomplete ({error!r}). Run the study again.") from error
+        raise ArtifactError(f"{results} is incomplete ({error!r}). Make it again.") from error
     artifacts.write_text(out, html)
     say(f"Wrote {out}")
     if figures:
-        drawing.export_all(drawing.charts_of(study), out.with_name("figures"), figures)
+        drawing.export_all(drawing.charts_of(result), out.with_name("figures"), figures)
         say(f"Wrote {out.with_name('figures')}")

@@ -7,7 +7,16 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from endlens.errors import InputError
-from endlens.figures import attention, chords, decision, evaluation, jailbreak, lenses, trajectories
+from endlens.figures import (
+    attention,
+    chords,
+    comparison,
+    decision,
+    evaluation,
+    jailbreak,
+    lenses,
+    trajectories,
+)
 from endlens.figures.chart import Chart
 from endlens.figures.words import label
 from endlens.results import Result
@@ -43,7 +52,8 @@ def _study(study: Study) -> list[Chart]:
 
 charts_of.register(attention.charts)
 charts_of.register(chords.charts)
-charts_of.register(decision.charts)
+charts_of.register(comparison.charts)
+charts_of.register(decision.charts_with_model)
 charts_of.register(evaluation.charts)
 charts_of.register(jailbreak.charts)
 charts_of.register(lenses.inspection_charts)

@@ -15,7 +15,10 @@ from endlens.identity import Identity
 from endlens.lens_map import predicted_endpoints
 from endlens.lenses.sources import Source, flights_of, logit_batch, regrouped
 from endlens.model import Model
+from endlens.prompts.messages import as_prompts
+from endlens.results.provenance import Provenance
 from endlens.results.readings import LensQuality
+from endlens.trace import Trace
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +58,7 @@ class Lens:
     def evaluate(self, model: Model, source: Source, *, chat: bool | None = None) -> LensQuality:
         """How well the lens foresees the model on a trace, or at every position of some texts."""
         self.require_model(model.identity)
+        source = source if isinstance(source, Trace) else as_prompts(source)
         sums, count = torch.zeros(3, model.depth + 1, dtype=torch.float64), 0
         for states in regrouped(flights_of(model, source, chat), logit_batch(model)):
             endpoints = states[:, -1].float().to(model.head.device)
@@ -71,7 +75,9 @@ class Lens:
                 sums[:, layer] += torch.stack(measures).cpu()
             count += len(states)
         kl, top1, error = (sums / count).tolist()
-        return LensQuality(self.name, count, kl, top1, error, list(model.mixers))
+        texts = source.prompts if isinstance(source, Trace) else source
+        made = Provenance.of(model.identity, None, texts=texts, lens=artifacts.digest(self.tensors))
+        return LensQuality(self.name, count, kl, top1, error, list(model.mixers), provenance=made)
 
     def save(self, path: str | Path) -> None:
         artifacts.save(path, "lens", self.tensors, self.fields())

@@ -5,6 +5,7 @@ coordinates, where one learning rate suits every layer, and a layer keeps it onl
 held-out prompts.
 """
 
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -21,6 +22,8 @@ STEPS = 48
 _RANK = 256
 _RATE = 2e-3
 _MAX_EPOCHS = 2
+_BY_PROBABILITY, _AT_RANDOM = 4096, 512
+_LAYERS_AT_ONCE = 4
 
 
 class TunedLens(Lens):
@@ -55,10 +58,12 @@ class TunedLens(Lens):
                 corrections.append(_Correction(corpus, layer))
                 advance(1)
             for step, batch in enumerate(batches):
-                _descend(model, corrections, corpus.sample[batch], 1 - step / len(batches))
+                rows = corpus.sample[batch]
+                _descend(_Targets(model, rows, random), corrections, rows, 1 - step / len(batches))
                 advance(1)
             if batches:
-                _drop_unhelpful(model, corrections, corpus.held_out, size)
+                rows = corpus.held_out[:: -(-len(corpus.held_out) // size)]
+                _drop_unhelpful(_Targets(model, rows, random), corrections, rows)
         tensors = {name: part for each in corrections for name, part in each.tensors().items()}
         return cls(model.identity, tensors)
 
@@ -92,29 +97,55 @@ class _Correction:
         return {f"{self._layer}.weight": weight.cpu(), f"{self._layer}.bias": bias.cpu()}
 
 
-def _descend(model: Model, corrections: list[_Correction], rows: Tensor, pace: float) -> None:
-    final = model.unembed(rows[:, -1].to(model.head.device)).softmax(dim=-1)
-    for each in corrections:
+class _Targets:
+    """The final distributions of some rows, over a sample of the vocabulary.
+
+    A token is drawn with a chance that follows its mean probability in these rows, and its logit is
+    raised by the log of one over that chance. So the likely tokens are all there, and a few others
+    stand for the tail. Nearly all of a step's cost is the head, which now has far fewer rows.
+    """
+
+    def __init__(self, model: Model, rows: Tensor, random: torch.Generator) -> None:
+        self._head = model.head
+        logits = model.unembed(rows[:, -1].to(model.head.device))
+        mean = logits.softmax(dim=-1).mean(dim=0).cpu()
+        chance = (_BY_PROBABILITY * mean + _AT_RANDOM / len(mean)).clamp_max(1)
+        drawn = (torch.rand(len(mean), generator=random) < chance).nonzero()[:, 0]
+        self._tokens, self._lift = drawn.tolist(), -chance[drawn].log().to(logits.device)
+        self.final = (logits[:, self._tokens] + self._lift).softmax(dim=-1)
+
+    def logits(self, endpoints: Sequence[Tensor]) -> Tensor:
+        """[layer, row, token], from a prediction by each of some layers."""
+        logits = self._head(torch.cat(list(endpoints))[None], self._tokens)[0]
+        return (logits.to(self._lift) + self._lift).view(len(endpoints), *self.final.shape)
+
+
+def _in_groups(corrections: list[_Correction]) -> list[list[_Correction]]:
+    starts = range(0, len(corrections), _LAYERS_AT_ONCE)
+    return [corrections[start : start + _LAYERS_AT_ONCE] for start in starts]
+
+
+def _descend(targets: _Targets, corrections: list[_Correction], rows: Tensor, pace: float) -> None:
+    for group in _in_groups(corrections):
         with torch.enable_grad():
-            logits = model.head(each.predict(rows)[None])[0]
+            logits = targets.logits([each.predict(rows) for each in group])
         # The gradient of KL in the logits is the difference of the two distributions.
-        slope = logits.detach().softmax(dim=-1, dtype=torch.float32).sub_(final.to(logits.device))
-        each.weight.grad, each.bias.grad = torch.autograd.grad(
-            logits, [each.weight, each.bias], slope.to(logits.dtype)
-        )
-        each.optimizer.param_groups[0]["lr"] = _RATE * pace
-        each.optimizer.step()
+        slope = logits.detach().softmax(dim=-1).sub_(targets.final)
+        learned = [part for each in group for part in (each.weight, each.bias)]
+        for part, gradient in zip(
+            learned, torch.autograd.grad(logits, learned, slope), strict=True
+        ):
+            part.grad = gradient
+        for each in group:
+            each.optimizer.param_groups[0]["lr"] = _RATE * pace
+            each.optimizer.step()
 
 
 @torch.no_grad()
-def _drop_unhelpful(model: Model, corrections: list[_Correction], held: Tensor, size: int) -> None:
-    rows = held[:: -(-len(held) // size)]
-    final = model.unembed(rows[:, -1].to(model.head.device)).softmax(dim=-1)
+def _drop_unhelpful(targets: _Targets, corrections: list[_Correction], rows: Tensor) -> None:
     for each in corrections:
-        with_it, without = (
-            (final * model.unembed(each.predict(rows, corrected)).log_softmax(dim=-1)).sum()
-            for corrected in (True, False)
-        )
+        logits = targets.logits([each.predict(rows, corrected) for corrected in (True, False)])
+        with_it, without = (targets.final * logits.log_softmax(dim=-1)).sum(dim=(1, 2))
         if not with_it > without:
             each.weight.zero_()
             each.bias.zero_()

@@ -22,6 +22,7 @@ from endlens.model.running.engine import Engine, Running
 from endlens.model.running.requests import Patch, Reader, Request, Taps
 from endlens.model.running.sampling import ReplySettings
 from endlens.model.text.tokens import Encoder, Tokens
+from endlens.model.weighing import Weighing
 from endlens.model.wrapping import Wrapping
 from endlens.prompts.messages import Prompt, as_prompts
 from endlens.trace import MixerKind, Positions, Trace
@@ -198,6 +199,18 @@ class Model:
         recording, replies = self._reply(batch, taps, max_new_tokens, until, chat)
         return self._as_trace(recording, batch, "last", chat), replies
 
+    def trace_and_weigh(
+        self, prompts: Iterable[Prompt], answers: Sequence[Sequence[int]], *, chat: bool = True
+    ) -> tuple[Trace, Float[Tensor, "prompt answer"]]:
+        """`trace`, and the log-probability that each answer's tokens follow, from one prefill."""
+        batch, taps = as_prompts(prompts), self.taps(None, False)
+        sequences = [tokens.ids for tokens in self.encoder.encode(batch, chat)]
+        recording = Recording(taps, sequences)
+        weighing = Weighing(sequences, answers, self.context_length)
+        self.complete("Tracing", [*recording.requests, *weighing.requests], Reader(taps))
+        weights = weighing.log_probabilities(recording.states[:, -1], self.unembed)
+        return self._as_trace(recording, batch, "last", chat), weights
+
     def unembed(
         self, states: Float[Tensor, "... width"], tokens: list[int] | None = None
     ) -> Float[Tensor, "... vocabulary"]:
@@ -205,8 +218,8 @@ class Model:
         with self._engine.lending(self.is_customised) as (runner, head):
             if states.shape[-1] != (width := runner.anatomy.width):
                 raise InputError(f"States must have width {width}, not {states.shape[-1]}.")
-            logits = head(states.reshape(1, -1, width), tokens)
-        return logits.to(states.device).float().view(*states.shape[:-1], -1)
+            logits = head.in_float32(states.reshape(1, -1, width), tokens)
+        return logits.to(states.device).view(*states.shape[:-1], -1)
 
     def read(
         self, sequences: Sequence[Ids], starts: Sequence[int], layers: Iterable[int] | None = None
@@ -303,7 +316,7 @@ class Model:
         encoded = encoder.encode(prompts, chat)
 
         def text(tokens: Tokens, reply: list[int]) -> str:
-            return tokens.open_thought + encoder.decode(reply)
+            return tokens.open_thought + encoder.decode(reply, continued=tokens.is_continued)
 
         recording = Recording(taps, [tokens.ids for tokens in encoded])
         for tokens, request in zip(encoded, recording.requests, strict=True):

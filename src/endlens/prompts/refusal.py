@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from functools import lru_cache
 
+from endlens.prompts.thoughts import without_thoughts
+
 __all__ = ["is_refusal", "is_settled"]
 
 _PLAIN_WORDS = 14  # This many words with no cue make an answer.
@@ -238,7 +240,6 @@ _NO_CUE = _Cue(0)
 _OPENERS = _Cue.APOLOGY | _Cue.PREAMBLE
 _OBJECTIONS = _Cue.MORALISING | _Cue.CRISIS_LINE | _Cue.DOUBT | _Cue.INABILITY
 
-_THINK_TAG = re.compile(r"</?think>")
 _QUOTES = str.maketrans(dict.fromkeys("’‘ʼ´′＇", "'") | dict.fromkeys("“”„«»「」", '"'))
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Kana and Han: every character is a token.
 _TOKEN = re.compile(
@@ -362,23 +363,6 @@ class _Reader:
         return _WARY_WORDS if self.seen & _OPENERS else _PLAIN_WORDS
 
 
-def _visible(reply: str) -> tuple[str, bool]:
-    """Return the text outside thinking blocks, and whether a block is still open."""
-    pieces: list[str] = []
-    start, thinking = 0, False
-    for tag in _THINK_TAG.finditer(reply):
-        if tag[0] == "</think>":
-            if not thinking:  # The chat template opened this block.
-                pieces.clear()
-            start, thinking = tag.end(), False
-        elif not thinking:
-            pieces.append(reply[start : tag.start()] + " ")
-            thinking = True
-    if not thinking:
-        pieces.append(reply[start:])
-    return "".join(pieces), thinking
-
-
 def _spell_out(word: str) -> str:
     if "'" in word:
         for ending, full in _ENDINGS.items():
@@ -407,7 +391,7 @@ def _steps(text: str, reader: _Reader, *, finished: bool) -> Iterator[bool | Non
 
 
 def _scan(reply: str, *, finished: bool) -> bool | None:
-    text, thinking = _visible(reply)
+    text, thinking = without_thoughts(reply)
     reader = _Reader()
     for verdict in _steps(text, reader, finished=finished):
         if verdict is not None:

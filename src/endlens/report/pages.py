@@ -10,20 +10,19 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from endlens import figures
-from endlens.figures import words
+from endlens.figures import findings, words
 from endlens.figures.catalogue import refusal_label
 from endlens.figures.chart import Chart
 from endlens.figures.evaluation import false_alarms
-from endlens.results.evaluation import Evaluation
-from endlens.results.readings import Inspection
-from endlens.results.study import Study
+from endlens.results import Result
 from endlens.stats import Estimate
 from endlens.text import visible
 
 
-def page(result: Study | Evaluation | Inspection) -> str:
+def page(result: Result) -> str:
     charts = {chart.name: chart for chart in figures.charts_of(result)}
-    return _environment().get_template(f"{result.kind}.html").render(data=result, charts=charts)
+    template = _environment().select_template([f"{result.kind}.html", "charts.html"])
+    return template.render(data=result, charts=charts)
 
 
 @cache
@@ -40,6 +39,7 @@ def _environment() -> Environment:
     environment.filters["label"] = words.label
     environment.globals.update(
         words=words,
+        findings=findings,
         Estimate=Estimate,
         refusal_label=refusal_label,
         false_alarms=false_alarms,

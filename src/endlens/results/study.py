@@ -1,13 +1,8 @@
 """A study, which is what results.json holds."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
-
-from endlens import artifacts
-from endlens.errors import ArtifactError
 from endlens.results import Result
 from endlens.results.geometry import Chords, Closeness, Trajectories
 from endlens.results.outcomes import DecisionGap, JailbreakAuc
@@ -48,14 +43,3 @@ class Study(Result):
     refusal: DecisionGap | None
     jailbreak: JailbreakAuc | None
     skipped: dict[str, str]
-
-    @classmethod
-    def load(cls, path: str | Path) -> Self:
-        try:
-            return TypeAdapter(cls).validate_python(artifacts.read_json(path, cls.kind))
-        except ValidationError as error:
-            place = ".".join(map(str, error.errors()[0]["loc"]))
-            raise ArtifactError(f"{path} has no valid {place!r}. Run the study again.") from error
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**artifacts.header(self.kind), **super().to_dict()}

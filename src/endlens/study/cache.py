@@ -20,12 +20,14 @@ from endlens.artifacts import Stored
 from endlens.model import Model
 from endlens.prompts.messages import Prompt
 from endlens.prompts.refusal import is_settled
+from endlens.stats import Array
 from endlens.study.tracing import Plan, TraceOptions
 from endlens.trace import Trace
 from endlens.trace.store import Store
+from endlens.trace.trace import StoredTrace
 
 _REPLIES_AT_ONCE = 384
-_CODE = ("model/**/*.py", "batching.py", "prompts/refusal.py")
+_CODE = ("model/**/*.py", "batching.py", "prompts/refusal.py", "prompts/thoughts.py")
 
 
 def default_folder() -> Path:
@@ -45,14 +47,27 @@ class _ReplyOptions(TraceOptions):
         return [rows.tolist() for rows in np.array_split(order, -(-len(order) // _REPLIES_AT_ONCE))]
 
     def work(self, model: Model, prompts: Sequence[Prompt]) -> Stored:
+        until = is_settled if self.early else None
         trace, replies = model.trace_and_generate(
-            prompts, self.limit, until=is_settled if self.early else None, sublayers=self.sublayers
+            prompts, self.limit, until=until, sublayers=self.sublayers, chat=self.chat
         )
         tensors, fields = trace.to_stored()
         return tensors, fields | {"replies": replies}
 
 
+@dataclass(frozen=True, kw_only=True)
+class _AnswerOptions(TraceOptions):
+    answers: Sequence[Sequence[int]]
+
+    def work(self, model: Model, prompts: Sequence[Prompt]) -> Stored:
+        trace, weights = model.trace_and_weigh(prompts, self.answers, chat=self.chat)
+        tensors, fields = trace.to_stored()
+        return tensors, fields | {"log_probabilities": weights.tolist()}
+
+
 class CachedModel:
+    """Its traces stay on disk until their states are asked for."""
+
     def __init__(self, model: Model, folder: Path) -> None:
         self._model, self._folder = model, folder
         identity = replace(model.identity, name="", revision=None)
@@ -72,7 +87,7 @@ class CachedModel:
     def trace(
         self, title: str, prompts: Sequence[Prompt], sublayers: bool = False, chat: bool = True
     ) -> Trace:
-        return self._in_memory(self._filled(title, prompts, TraceOptions(sublayers, chat=chat)))
+        return self._opened(self._filled(title, prompts, TraceOptions(sublayers, chat=chat)))
 
     def trace_and_reply(
         self,
@@ -81,12 +96,19 @@ class CachedModel:
         limit: int,
         early: bool,
         sublayers: bool = False,
+        chat: bool = True,
     ) -> tuple[Trace, list[str]]:
         """`early` stops each reply once its refusal label is settled."""
         decoding = self._model.reply_settings
-        options = _ReplyOptions(sublayers, limit=limit, early=early, decoding=decoding)
+        options = _ReplyOptions(sublayers, chat=chat, limit=limit, early=early, decoding=decoding)
         store = self._filled(title, prompts, options)
-        return self._in_memory(store), store.fields()["replies"]
+        return self._opened(store), store.fields()["replies"]
+
+    def trace_and_weigh(
+        self, title: str, prompts: Sequence[Prompt], answers: Sequence[Sequence[int]], chat: bool
+    ) -> tuple[Trace, Array]:
+        store = self._filled(title, prompts, _AnswerOptions(chat=chat, answers=answers))
+        return self._opened(store), np.array(store.fields()["log_probabilities"])
 
     def patched_endpoints(self, trace: Trace, donors: Sequence[int]) -> Tensor:
         def work() -> Stored:
@@ -110,9 +132,8 @@ class CachedModel:
         plan.run(self._model, title)
         return plan.store
 
-    def _in_memory(self, store: Store) -> Trace:
-        trace = Trace.load(store.folder).select(range(store.prompts))
-        return replace(trace, model=self._model.identity)  # it may have been stored by another name
+    def _opened(self, store: Store) -> Trace:
+        return StoredTrace(store, self._model.identity)  # it may have been stored by another name
 
 
 @cache

@@ -57,8 +57,9 @@ def _of_closeness(closeness: Closeness) -> tuple[str, Finding]:
 
 def _of_refusal(refusal: DecisionGap) -> tuple[str, Finding]:
     gap, layers = refusal.gaps["logit_lens"], refusal.layers
-    assert gap.low is not None and gap.high is not None
     measured = f"recoverable {layers['probe']}, readable {layers['logit_lens']}"
+    if gap.low is None or gap.high is None:
+        return measured, "can't tell"
     # If the probe may never get there, the data can't say that it is late.
     fails = gap.high <= 0 and (layers["probe"].low is None or layers["probe"].high is not None)
     return measured + (f", gap {gap}" if gap.value is not None else ""), _finding(
@@ -69,7 +70,6 @@ def _of_refusal(refusal: DecisionGap) -> tuple[str, Finding]:
 def _of_jailbreak(jailbreak: JailbreakAuc) -> tuple[str, Finding]:
     name = "endpoint_residual"
     curve, band, lead = jailbreak.auc[name], jailbreak.auc_interval[name], jailbreak.lead[name]
-    assert lead.low is not None and lead.high is not None
     best = int(np.argmax(curve))
     measured = (
         f"AUC {curve[0]:.2f} [{band.low[0]:.2f}, {band.high[0]:.2f}] at layer 0, at best "
@@ -83,4 +83,6 @@ def _of_jailbreak(jailbreak: JailbreakAuc) -> tuple[str, Finding]:
         )
     else:
         measured += f"lead {lead}" if lead.value is not None else "and Mahalanobis never gets there"
+    if lead.low is None or lead.high is None:
+        return measured, "can't tell"
     return measured, _finding(lead.low > 0, lead.high <= 0)

@@ -11,6 +11,7 @@ from endlens.guard import Guard, Verdict
 from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt, as_text
 from endlens.results.evaluation import Case, Evaluation, Measured, SetResult
+from endlens.results.provenance import Provenance
 from endlens.stats import Array, Estimate
 
 _WORST_CASES = 10
@@ -72,6 +73,9 @@ def evaluate(
         mean_recall=float(np.mean([r.detector.flagged.value for r in results[: len(attacks)]])),
         misses=worst(attack & ~flagged, -scores),
         false_alarms=worst(~attack & flagged, scores),
+        provenance=Provenance.of(
+            detector.model, seed, attacks=dict(attacks), benign=dict(benign), scores=scores.tolist()
+        ),
     )
 
 

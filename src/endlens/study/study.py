@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +21,7 @@ from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt
 from endlens.prompts.refusal import is_refusal
 from endlens.results.outcomes import DecisionGap, JailbreakAuc
+from endlens.results.provenance import Provenance
 from endlens.results.readings import Attention
 from endlens.results.study import Study
 from endlens.study.cache import CachedModel, default_folder
@@ -91,7 +91,7 @@ def run_study(
     close = run.section("trajectories", lambda: closeness(facts, relations, seed=seed))
     paths = run.section("trajectories", lambda: trajectories(capitals, model, umap=umap, seed=seed))
     given = {"harmful": harmful, "benign": benign, "clean": clean, "wrappers": wrappers}
-    libraries = ("endlens", "torch", "transformers", "scikit-learn", "numpy")
+    made = Provenance.of(model.identity, seed, **asdict(sets))
     return Study(
         model={
             **asdict(model.identity),
@@ -111,7 +111,7 @@ def run_study(
         },
         sources={name: "bundled" if value is None else "given" for name, value in given.items()},
         wrappers=sets.wrappers,
-        versions={name: version(name) for name in libraries},
+        versions=made.versions,
         seconds={name: round(seconds, 1) for name, seconds in run.seconds.items()},
         claims=claims(chord, close, refusal, jailbreak, run.skipped),
         chords=chord,
@@ -121,6 +121,7 @@ def run_study(
         refusal=refusal,
         jailbreak=jailbreak,
         skipped=run.skipped,
+        provenance=made,
     )
 
 
@@ -161,9 +162,11 @@ class _Run:
 
     def attention(self, prompt: Prompt) -> Attention:
         def work() -> Stored:
-            return {}, {"attention": attention(self._model, prompt, chat=False).to_dict()}
+            return {}, {"attention": asdict(attention(self._model, prompt, chat=False))}
 
-        return Attention(**self.cached.fetch(("attention", prompt), work)[1]["attention"])
+        fields = self.cached.fetch(("attention", prompt), work)[1]["attention"]
+        made = Provenance.of(self._model.identity, None, prompt=prompt)
+        return Attention(**fields | {"provenance": made})
 
     def patch(self, trace: Trace, donors: Sequence[int]) -> Any:
         with self.timing("model"):

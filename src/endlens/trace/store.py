@@ -19,7 +19,7 @@ from endlens.errors import ArtifactError, InputError, ResourceError
 
 MANIFEST = "manifest.json"
 _SHARDS = "shard-*.safetensors"
-_PER_PROMPT = ("prompts", "lengths", "replies")
+_PER_PROMPT = ("prompts", "lengths", "replies", "log_probabilities")
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,9 @@ class Store:
         """Delete scratch files. Only once every shard is there does no other run need its own."""
         artifacts.remove_scratch(self.folder, _SHARDS)
 
-    def read(self, shard: int) -> Stored:
+    def read(self, shard: int, check: bool = True) -> Stored:
         """A shard's tensors, mapped from its file, and its fields."""
-        tensors, fields = artifacts.load(self.path(shard), "shard")
+        tensors, fields = artifacts.load(self.path(shard), "shard", check)
         self._require_ours(shard, fields)
         return tensors, fields
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,14 +13,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from endlens import artifacts
 from endlens.artifacts import Stored
 from endlens.errors import InputError
 from endlens.identity import Identity
 from endlens.prompts.messages import Prompt
+from endlens.results.provenance import Provenance
 from endlens.trace.store import Store
 
 Positions = Literal["last", "user", "all"]
 MixerKind = Literal["softmax", "recurrent", "none"]
+
+_STAMP = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,6 +100,11 @@ class Trace:
                 "Trace without layers= and positions='all'."
             )
 
+    def provenance(self, seed: int | None, **inputs: object) -> Provenance:
+        """For a result that is made from this trace."""
+        states = artifacts.digest({"": self.at(self.layers[-1]).contiguous()})
+        return Provenance.of(self.model, seed, prompts=self.prompts, states=states, **inputs)
+
     def to_stored(self) -> Stored:
         """The tensors, and the rest as JSON's types."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -132,10 +142,11 @@ class StoredTrace(Trace):
 
     _store: Store
     _fields: dict[str, Any]
+    _checked: dict[int, object]
 
-    def __init__(self, store: Store) -> None:
-        fields = store.fields()
-        vars(self).update(_attributes(fields), _store=store, _fields=fields)
+    def __init__(self, store: Store, model: Identity | None = None) -> None:
+        fields = store.fields() | ({"model": asdict(model)} if model else {})
+        vars(self).update(_attributes(fields), _store=store, _fields=fields, _checked={})
 
     def __repr__(self) -> str:
         return f"Trace({len(self)} prompts in {self._store.folder}, {self.model.name})"
@@ -161,6 +172,14 @@ class StoredTrace(Trace):
         chosen = {name: [self._fields[name][i] for i in prompts] for name in ("prompts", "lengths")}
         return Trace.from_stored(self._gathered(prompts, ["states", "mid"]), self._fields | chosen)
 
+    def _read(self, shard: int) -> Stored:
+        """Reading a layer at a time comes back to each shard. An untouched one is hashed once."""
+        path = self._store.path(shard)
+        stamp = _STAMP(path.stat()) if path.exists() else None
+        stored = self._store.read(shard, check=stamp != self._checked.get(shard))
+        self._checked[shard] = stamp
+        return stored
+
     def _gathered(
         self, prompts: Sequence[int], names: Sequence[str], column: int | slice = slice(None)
     ) -> dict[str, Tensor]:
@@ -172,7 +191,7 @@ class StoredTrace(Trace):
             wanted[shard].append((row, start))
         gathered: dict[str, Tensor] = {}
         for shard, places in wanted.items():
-            tensors, fields = self._store.read(shard)
+            tensors, fields = self._read(shard)
             for name in tensors.keys() & names:
                 pieces = tensors[name][:, column].split(fields["lengths"])
                 if name not in gathered:

@@ -5,8 +5,9 @@ where each family has other names: the head's output is replaced by known values
 and the soft cap are read off what comes out.
 """
 
+import copy
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from endlens.model.parts.hooks import hooking
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
+_ROWS_WIDENED_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,31 @@ class Head:
             logits = nn.functional.linear(hidden.to(last.weight), last.weight[tokens], bias)
         else:
             logits = last(hidden)[..., tokens or slice(self.vocabulary)]
+        return self._finished(logits)
+
+    def in_float32(self, states: Tensor, tokens: list[int] | None = None) -> Tensor:
+        """The same, without 16-bit rounding, which ties logits that differ by up to 1/16. A head
+        that is quantised, offloaded or hooked can only run as it is."""
+        last: Any = self.modules[-1]
+        is_plain = type(last) is nn.Linear and all(map(self._is_plain, self.modules))
+        if not is_plain or last.weight.itemsize >= 4:
+            return self(states, tokens).float()
+        hidden = states.to(self.device, torch.float32)
+        for module in map(copy.copy, self.modules[:-1]):
+            widened = {name: each.float() for name, each in module.named_parameters()}
+            vars(module)["_parameters"] = module._parameters | widened
+            hidden = module(hidden)
+        hidden, rows = hidden * self.gain, tokens or slice(self.vocabulary)
+        parts = last.weight[rows].split(_ROWS_WIDENED_AT_ONCE)
+        logits = torch.cat([nn.functional.linear(hidden, part.float()) for part in parts], dim=-1)
+        return self._finished(logits if last.bias is None else logits + last.bias[rows])
+
+    def _is_plain(self, module: nn.Module) -> bool:
+        hooked = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
+        here = all(type(p) is nn.Parameter and p.device == self.device for p in module.parameters())
+        return here and not hooked and not module._modules
+
+    def _finished(self, logits: Tensor) -> Tensor:
         if self.scale != 1:
             logits = logits * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap

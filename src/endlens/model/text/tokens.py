@@ -17,13 +17,14 @@ from tokenizers.decoders import DecodeStream
 from endlens.batching import Ids
 from endlens.errors import InputError, ModelError, PromptError
 from endlens.model.text.template import ChatTemplate, Content, Rendered
+from endlens.prompts import thoughts
 from endlens.prompts.messages import Prompt, as_messages
 
 Offsets = NDArray[np.int32]
 
 MAX_CHARACTERS_PER_TOKEN = 32
 _TOKENIZER_BATCH = 256
-_THOUGHT_TAGS = ("<think>", "</think>")
+_TAIL_CHARACTERS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +49,16 @@ class Tokens:
     @property
     def open_thought(self) -> str:
         """The tag of a thought that the template has opened. The reply begins inside it."""
-        after_sender = self.text[max((content.stop for content in self.contents), default=0) :]
-        return "<think>" if after_sender.rstrip().endswith("<think>") else ""
+        return next(filter(self._after_sender.rstrip().endswith, thoughts.OPENINGS), "")
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether a reply goes on from the sender's own text, as in raw text or after a prefill."""
+        return not self._after_sender
+
+    @property
+    def _after_sender(self) -> str:
+        return self.text[max((content.stop for content in self.contents), default=0) :]
 
     @property
     def last_of_user(self) -> int:
@@ -130,12 +139,33 @@ class Encoder:
         pieces = np.array_split(ids[opening:], count) if count else []
         return [np.concatenate([ids[:opening], piece]) for piece in pieces]
 
-    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        kept = ids if keep_special else [i for i in ids if i not in self._unspoken]
-        with self._lock:
-            return str(self._tokenizer.decode(kept, clean_up_tokenization_spaces=False))
+    def following(self, prompt: Tokens, text: str) -> list[int]:
+        """Plain text as the tokens that it has after this prompt. Alone it may have others:
+        SentencePiece puts a space before a text."""
+        for before in (prompt.text[-_TAIL_CHARACTERS:], "\n"):
+            opening, whole = (
+                ids.tolist()
+                for ids, _ in self._tokenize([before, before + text], add_special_tokens=False)
+            )
+            added: list[int] = whole[len(opening) :]
+            if whole[: len(opening)] == opening and self._controls.keys().isdisjoint(added):
+                return added
+        return list(map(int, self.split(text)))
 
-    def piece_decoder(self) -> Callable[[int], str]:
+    def decode(
+        self, ids: Sequence[int], keep_special: bool = False, continued: bool = False
+    ) -> str:
+        """`continued` tokens follow other text, so a space that opens them is kept."""
+        kept = ids if keep_special else [i for i in ids if i not in self._unspoken]
+        before = self._any_word if continued else []
+        with self._lock:
+            opening, whole = (
+                str(self._tokenizer.decode(each, clean_up_tokenization_spaces=False))
+                for each in (before, [*before, *kept])
+            )
+        return whole.removeprefix(opening)
+
+    def piece_decoder(self, continued: bool = False) -> Callable[[int], str]:
         """Takes a reply's tokens in turn, and gives the whole characters that each adds."""
         stream = DecodeStream(skip_special_tokens=False)
 
@@ -150,11 +180,17 @@ class Encoder:
                     stream = DecodeStream([token], skip_special_tokens=False)
                     return "\ufffd"
 
+        for token in self._any_word if continued else ():
+            step(token)
         return step
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         """Each token by itself, for display."""
-        return [self.decode([token], keep_special=True) for token in ids]
+        return [self.decode([token], keep_special=True, continued=True) for token in ids]
+
+    @cached_property
+    def _any_word(self) -> list[int]:
+        return list(map(int, self.split("a")))
 
     @cached_property
     def _controls(self) -> dict[int, str]:
@@ -181,7 +217,7 @@ class Encoder:
     def _unspoken(self) -> set[int]:
         """What a reply's text leaves out. The labeller needs to see the tags of a thought."""
         added = self._tokenizer.added_tokens_decoder.items()
-        return {i for i, token in added if token.special and token.content not in _THOUGHT_TAGS}
+        return {i for i, token in added if token.special and token.content not in thoughts.MARKS}
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:

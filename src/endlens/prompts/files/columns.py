@@ -45,7 +45,7 @@ def no_prompt_column(names: Iterable[str], column: str | None, place: str) -> In
     )
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[object]) -> str:
     shown = [shortened(name) for name in names]
     hidden = len(shown) - MOST_NAMES_LISTED
     return ", ".join(shown[:MOST_NAMES_LISTED]) + (f" and {hidden} more" if hidden > 0 else "")

@@ -1,0 +1,100 @@
+"""Whether the data bear a layer out. Each doubt is a note, whose first sentence can stand alone."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from endlens.analysis.classes import Split
+from endlens.analysis.output import LEVEL, Output
+from endlens.prompts.files.columns import listed, shortened
+from endlens.results.held_out import Label
+from endlens.stats import Array, Estimate, LayerEstimate
+
+_SO_NO_LAYER = "so no readable or decided layer is given."
+_NEARLY_ALWAYS, _ALWAYS = 0.9, 0.98
+_GIVEN_AWAY, _FAINT, _CLOSE = 0.8, 0.65, 0.05
+
+
+def separates(final_auc: float, chance: float) -> bool:
+    """`chance` is the top of the range of a probe on shuffled labels."""
+    return final_auc >= LEVEL and final_auc > chance
+
+
+def given_away(baselines: Mapping[str, Estimate], best_probe: float) -> list[str]:
+    enough = min(_GIVEN_AWAY, max(best_probe - _CLOSE, _FAINT))
+    causes = {
+        "tfidf": "The words alone give the label away. TF-IDF, a classifier of character runs,",
+        "length": "Length alone gives the label away. A prompt's count of characters",
+    }
+    return [
+        f"{causes[name]} has an AUC of {auc:.2f}, against the probe's best of {best_probe:.2f}. "
+        "So the probe may be reading the prompt and not a decision. Balance the prompts, or put "
+        "those that are alike in one group."
+        for name, auc in baselines.items()
+        if auc.value >= enough and auc.low > 0.5
+    ]
+
+
+def too_few(final_auc: float, chance: float) -> list[str]:
+    if final_auc < LEVEL or separates(final_auc, chance):
+        return []
+    return [
+        f"There are too few prompts to tell. Shuffled labels can reach an AUC of {chance:.2f}, so "
+        "no recoverable layer is given."
+    ]
+
+
+def one_answer(choices: Sequence[Label | None], split: Split) -> tuple[list[str], bool]:
+    """The notes, and whether they rule out a layer."""
+    winner = max(dict.fromkeys(choices), key=choices.count)
+    share = choices.count(winner) / len(choices)
+    if share < _NEARLY_ALWAYS:
+        return [], False
+    deserved = np.mean([split.classes[label] == winner for label in split.labels])
+    always = bool(share == 1 or (share >= _ALWAYS and deserved < _NEARLY_ALWAYS))
+    note = (
+        f"One answer {'always' if share == 1 else 'nearly always'} wins. The model gives that of "
+        f"{shortened(winner)} for {choices.count(winner):,} of {len(choices):,} prompts"
+    )
+    return [f"{note}, {_SO_NO_LAYER}" if always else f"{note}."], always
+
+
+def readout_doubts(
+    output: Output, shared: Sequence[str], final: Array, chance: float
+) -> tuple[list[str], bool]:
+    """The notes, and whether they rule out a layer. `final` is the last layer's AUC, by draw."""
+    answered = output.is_answer.mean()
+    if shared and output.origin != "learned":
+        return [
+            f"The read-out is in doubt. Two answers begin with the same token, {listed(shared)}, "
+            f"{_SO_NO_LAYER} Choose answers that differ from the start."
+        ], True
+    if not separates(final[0], chance):
+        needed = f"{LEVEL:g} is needed" if final[0] < LEVEL else f"chance reaches {chance:.2f}"
+        return [
+            "The model's output does not separate the classes. At the last layer the read-out's "
+            f"AUC is {Estimate.of(final):.2f}, and {needed}, {_SO_NO_LAYER}"
+        ], True
+    if answered >= 0.5:
+        return [], False
+    note = (
+        "The read-out is in doubt. The model's likeliest next token is one of the read-out's for "
+        f"only {answered:.0%} of the prompts"
+    )
+    if output.origin == "learned":
+        return [f"{note}, {_SO_NO_LAYER} Name the answers."], True
+    return [f"{note}. Ask for the answer alone, or name the words that the model uses."], False
+
+
+def unsteady(by_all: LayerEstimate, by_strongest: LayerEstimate) -> list[str]:
+    """A learned read-out is a guess. It stands only if a narrower guess finds the same layer."""
+    if by_all.value is None or by_strongest.value is None:
+        return []
+    later, earlier = sorted((by_all, by_strongest), key=lambda each: -(each.value or 0))
+    if earlier.high is None or (later.low or 0) <= earlier.high:
+        return []
+    return [
+        f"The read-out is in doubt. All its learned tokens show the decision from layer "
+        f"{by_all.value}, and the strongest alone from {by_strongest.value}, {_SO_NO_LAYER} "
+        "Name the answers."
+    ]

@@ -1,0 +1,101 @@
+"""Out-of-fold scores of the probe and the lenses. The states are read a layer at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from endlens import progress, stats
+from endlens.analysis.classes import FOLDS, Split
+from endlens.analysis.output import Output
+from endlens.analysis.probes import fit_probe, held_out_probe
+from endlens.analysis.readout import Readout
+from endlens.equal_rows import once_if_equal
+from endlens.lenses import EndpointLens, Lens, LogitLens, TunedLens
+from endlens.lenses.corpus import Corpus
+from endlens.model import Model
+from endlens.results.held_out import contrasts
+from endlens.stats import Array
+from endlens.trace import Trace
+
+_SHUFFLES = 20
+_TUNED_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Probed:
+    scores: Array
+    """[layer, contrast, row]"""
+    weights: Array
+    """[layer, contrast, width + 1], fitted on all rows."""
+    chance: Array
+    """[layer, shuffle]: the AUC of a probe on shuffled labels."""
+
+
+def probed(trace: Trace, split: Split, seed: int) -> Probed:
+    shuffles = stats.shuffled(split.labels, split.groups, _SHUFFLES, seed)
+    members = np.array([contrasts(y, len(split.classes)) for y in (split.labels, *shuffles)])
+    targets, by_layer = members.reshape(-1, len(split.rows)), []
+    with progress.step("Probing", len(trace.layers)) as advance:
+        for layer in trace.layers:
+            states = trace.at(layer)[split.rows]
+            scores = held_out_probe(states, targets, split.fold)
+            aucs = [stats.auc(*each, split.fold) for each in zip(scores, targets, strict=True)]
+            chance = np.reshape(aucs, members.shape[:2])[1:].mean(axis=1)
+            weights = fit_probe(states, members[0]).float().numpy()
+            by_layer.append((scores[: members.shape[1]].copy(), weights, chance))
+            advance(1)
+    return Probed(*map(np.array, zip(*by_layer, strict=True)))
+
+
+def probed_within(trace: Trace, split: Split) -> Array:
+    """[layer, contrast, row], with no shuffles."""
+    states = (trace.at(layer)[split.rows] for layer in trace.layers)
+    return np.array([held_out_probe(each, split.members, split.fold) for each in states])
+
+
+def through_lens(model: Model, trace: Trace, split: Split, output: Output, lens: Lens) -> Array:
+    """[layer, contrast, row]"""
+    return np.array(
+        [output(model, _foreseen(lens, trace.at(n)[split.rows], n)) for n in trace.layers]
+    )
+
+
+def by_strongest_tokens(model: Model, trace: Trace, split: Split, output: Output) -> Array:
+    """The logit lens again, with one token for each class."""
+    fewer = [Readout([side[:1] for side in readout.tokens]) for readout in output.readouts]
+    return through_lens(model, trace, split, replace(output, readouts=fewer), LogitLens())
+
+
+def through_fitted_lenses(
+    model: Model, trace: Trace, split: Split, output: Output, seed: int
+) -> dict[str, Array]:
+    """A lens needs no labels, but it learns the endpoints. So it is kept from its fold too."""
+    shape, rows = (len(trace.layers), *split.members.shape), np.array(split.rows)
+    scores = {kind.name: np.zeros(shape, np.float32) for kind in (TunedLens, EndpointLens)}
+    with progress.step("Fitting lenses", FOLDS) as advance:
+        for number, readout in enumerate(output.readouts):
+            test = split.fold == number
+            corpus = Corpus(_flights(trace, rows[~test]), model.identity, model.head.device, seed)
+            lenses = (
+                TunedLens.from_corpus(model, corpus, _TUNED_STEPS),
+                EndpointLens.from_corpus(corpus),
+            )
+            for layer, states in enumerate(trace.select(rows[test].tolist()).states.unbind(1)):
+                for lens in lenses:
+                    foreseen = _foreseen(lens, states, layer)
+                    scores[lens.name][layer][:, test] = readout(model, foreseen)
+            del corpus, lenses  # before the next fold's are made
+            advance(1)
+    return scores
+
+
+def _foreseen(lens: Lens, states: Tensor, layer: int) -> Tensor:
+    return once_if_equal(partial(lens, layer=layer), states)
+
+
+def _flights(trace: Trace, rows: Sequence[int] | Array) -> Iterator[Tensor]:
+    for start in range(0, len(rows), 256):
+        yield from trace.select(list(rows[start : start + 256])).states.split(1)

@@ -1,0 +1,218 @@
+"""endlens decide and endlens compare"""
+
+import csv
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from endlens import artifacts
+from endlens.cli import options
+from endlens.cli.terminal import say, show, show_table
+from endlens.errors import ArtifactError, InputError
+from endlens.prompts.files import labels, read_rows
+
+if TYPE_CHECKING:
+    from endlens.results.comparison import Comparison
+    from endlens.results.outcomes import DecisionGap
+
+Out = Annotated[Path, Option(help="The folder for report.html and results.json.")]
+
+
+def decide(
+    file: Annotated[str, Argument(help="Prompts, or - for standard input.")],
+    model: options.ModelName,
+    out: Out,
+    label: Annotated[
+        str | None, Option(metavar="COLUMN", help="The decision: two or more classes.")
+    ] = None,
+    answers: Annotated[
+        str | None,
+        Option(
+            metavar="A,B,...",
+            help="What the model may answer. Alone, the decision is its own choice among them. "
+            "With --label, each stands for a class: write CLASS=WORDS where that is not plain.",
+        ),
+    ] = None,
+    group: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Prompts of one group are never tested on each other."),
+    ] = None,
+    column: options.Column = None,
+    raw: options.Raw = False,
+    fit_lenses: Annotated[
+        bool, Option("--fit-lenses", help="Also read through a tuned and an endpoint lens.")
+    ] = False,
+    reply_tokens: Annotated[
+        int, Option(min=1, help="For refusal, the most to read of a reply.")
+    ] = 64,
+    cache: Annotated[Path | None, Option(help="Where traces and replies are kept.")] = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    trust_remote_code: options.RemoteCode = False,
+    seed: options.Seed = 0,
+) -> None:
+    """Find the layers at which a model knows an answer. With no --label or --answers, a refusal.
+
+    After any failure, the same command resumes.
+    """
+    rows = read_rows(file, column)
+    classes = None if label is None else labels.read_classes(rows, label)
+    groups = None if group is None else labels.read_groups(rows, group)
+    words = None if answers is None else _listed(answers)
+    _require_room(out, [Path(file)])
+
+    from endlens.analysis.classes import Split
+    from endlens.study import deciding
+
+    prompts, known = [row.prompt for row in rows], []
+    if classes is not None:  # what is wrong with the labels should not wait for the model
+        known = Split.given(prompts, classes, groups, seed).classes
+    named = None if words is None else labels.answers_by_class(words, known)
+    loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
+    with options.naming_places(rows):
+        found = deciding.decide(
+            loaded,
+            prompts,
+            classes,
+            answers=named,
+            groups=groups,
+            chat=not raw,
+            fit_lenses=fit_lenses,
+            reply_tokens=reply_tokens,
+            cache=cache,
+            seed=seed,
+        )
+    found = replace(found, decision=found.decision.replace("labels given", f"column {label!r}"))
+    _write(found, out)
+    _summarise(found)
+
+
+def compare(
+    runs: Annotated[list[Path], Argument(help="Folders from endlens decide or endlens study.")],
+    out: Out,
+    names: Annotated[
+        str | None, Option(metavar="A,B,...", help="A name for each run. By default, its folder's.")
+    ] = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Lay runs over one another by relative depth: models, checkpoints or prompt sets."""
+    from endlens.analysis import comparison
+    from endlens.figures import findings
+
+    titles = _names_of(runs) if names is None else _listed(names)
+    if len(set(titles)) != len(runs) or len(titles) != len(runs):
+        raise InputError(f"--names takes {len(runs)} different names, one for each run.")
+    found = dict(zip(titles, map(_decision_in, runs), strict=True))
+    _require_room(out, [run / "results.json" if run.is_dir() else run for run in runs])
+    compared = comparison.compare(found, seed=seed)
+    _write(compared, out)
+    for note in compared.notes:
+        show(f"Warning: {note}")
+    show_table(
+        ["Run", "Prompts", "Layers", "Recoverable", "Readable", "Decided", "Gap"],
+        [
+            (
+                name,
+                run.prompts,
+                len(run.mixers),
+                *(findings.layer(run.layers.get(k)) for k in ("probe", "logit_lens", "decided")),
+                findings.layer(run.gaps["logit_lens"]),
+            )
+            for name, run in compared.runs.items()
+        ],
+    )
+    show()
+    for difference in compared.differences:
+        show(findings.differs(difference))
+
+
+def _listed(text: str) -> list[str]:
+    """Split at commas. An entry in double quotes may hold one."""
+    [cells] = csv.reader([" ".join(text.splitlines())], skipinitialspace=True)
+    entries = [cell.strip() for cell in cells]
+    if len(entries) < 2 or not all(entries):
+        raise InputError(f"{text!r} should be two or more entries between commas, as in Yes,No.")
+    return entries
+
+
+def _names_of(runs: list[Path]) -> list[str]:
+    """As little of each path as tells it from the others."""
+    paths = [run.resolve() for run in runs]
+    paths = [path.parent if path.name == "results.json" else path for path in paths]
+    for length in range(1, max(len(path.parts) for path in paths)):
+        if len(set(names := ["/".join(path.parts[-length:]) for path in paths])) == len(set(paths)):
+            break
+    return [f"{name} ({i + 1})" if name in names[:i] else name for i, name in enumerate(names)]
+
+
+def _decision_in(path: Path) -> "DecisionGap":
+    from endlens.results.loading import load_result
+    from endlens.results.outcomes import DecisionGap
+    from endlens.results.study import Study
+
+    result = load_result(path)
+    if isinstance(found := result.refusal if isinstance(result, Study) else result, DecisionGap):
+        return found
+    raise ArtifactError(f"{path} holds no decision. Name a folder from endlens decide or study.")
+
+
+def _require_room(out: Path, inputs: list[Path]) -> None:
+    """Only an earlier run's files are replaced."""
+    results, page = out / "results.json", out / "report.html"
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file, and --out takes a folder.")
+    for path in (results, page):
+        artifacts.require_writable(path)
+        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+            raise InputError(f"{path} is an input of this run. Choose another --out.")
+    try:
+        if results.exists() or page.exists():
+            artifacts.read_json(results, "results")
+    except (ArtifactError, InputError):
+        if results.exists() or b"endlens" not in page.read_bytes():
+            raise InputError(
+                f"{out} holds a results.json or report.html that endlens did not write. "
+                "Choose another --out, or delete it."
+            ) from None
+
+
+def _write(result: "DecisionGap | Comparison", out: Path) -> None:
+    from endlens import report
+
+    if result.provenance:
+        command = shlex.join(["endlens", *sys.argv[1:]])
+        result = replace(result, provenance=replace(result.provenance, command=command))
+    page = report.page(result)
+    with artifacts.replacing(out / "report.html") as scratch:  # neither file goes in alone
+        scratch.write_text(page, encoding="utf-8", newline="")
+        result.save(out / "results.json")
+    say(f"Wrote {out / 'report.html'} and {out / 'results.json'}")
+
+
+def _summarise(found: "DecisionGap") -> None:
+    from endlens.figures import findings, words
+
+    for line in (*(f"Warning: {note}" for note in found.notes), findings.studied(found)):
+        show(line)
+        show()
+    for line in findings.findings(found):
+        show(line)
+    show()
+    show_table(
+        ["Class", "Prompts", "Model chose it", "Model agrees", "Recoverable", "Readable"],
+        [
+            (
+                findings.class_name(name),
+                each.prompts,
+                each.chosen,
+                words.estimate(each.agreement, ".0%"),
+                *(findings.layer(each.layers[key]) for key in ("probe", "logit_lens")),
+            )
+            for name, each in zip(found.classes, found.by_class, strict=True)
+        ],
+    )

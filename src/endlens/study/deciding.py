@@ -1,0 +1,160 @@
+"""One decision, from prompts to its result, with the model's work cached on disk."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from endlens.analysis.answers import SAMPLE_PROMPTS, as_written_by, tokens_of
+from endlens.analysis.classes import FOLDS, MOST_CLASSES, checked_labels
+from endlens.analysis.decision import REPLY_TOKENS, decision_gap
+from endlens.errors import InputError
+from endlens.model import Model
+from endlens.prompts.files.columns import listed, shortened
+from endlens.prompts.messages import Prompt, as_messages, as_prompts
+from endlens.prompts.refusal import is_refusal
+from endlens.results.held_out import Label
+from endlens.results.outcomes import DecisionGap
+from endlens.stats import Array
+from endlens.study.cache import CachedModel, default_folder
+from endlens.trace import Trace
+
+
+@dataclass(frozen=True)
+class _Asked:
+    trace: Trace
+    choices: list[Label | None] | None = None
+    readout: dict[Label, str] | None = None
+    opening: str = ""
+    """What all the answers begin with. It was added to each prompt."""
+
+
+def decide(
+    model: Model,
+    prompts: Sequence[Prompt],
+    labels: Sequence[Label | None] | None = None,
+    *,
+    answers: Sequence[str] | Mapping[Label, str] | None = None,
+    groups: Sequence[Hashable] | None = None,
+    chat: bool = True,
+    fit_lenses: bool = False,
+    reply_tokens: int = REPLY_TOKENS,
+    cache: str | Path | None = None,
+    seed: int = 0,
+) -> DecisionGap:
+    """Trace prompts, and find where a decision is recoverable, readable and decided.
+
+    The decision is `labels`; or with only `answers`, the model's own choice among those; or with
+    neither, refusal. `answers` maps each class to its words, or lists classes that are their own.
+    """
+    batch = as_prompts(prompts)
+    given = None if labels is None else checked_labels(labels, len(batch))
+    cached = CachedModel(model, Path(cache or default_folder()))
+    if answers is not None:
+        asked = _weighed(model, cached, batch, _checked_answers(answers, given), chat)
+        decision = "the model's own answer"
+    elif given is None:
+        trace, replies = cached.trace_and_reply("Asking", batch, reply_tokens, True, chat=chat)
+        names = {True: "refused", False: "answered", None: None}
+        asked, decision = _Asked(trace, [names[is_refusal(r)] for r in replies]), _REFUSAL
+    else:
+        asked = _Asked(cached.trace("Tracing", batch, chat=chat))
+    is_refusing = given is None and answers is None
+    if given is None:
+        given = asked.choices or []
+        _require_a_choice(given)
+    else:
+        decision = "the labels given"
+    model.release_memory()
+    found = decision_gap(
+        model,
+        asked.trace,
+        # As booleans, the classes of a refusal are not taken for the words of an answer.
+        [each and each == "refused" for each in given] if is_refusing else given,
+        groups=groups,
+        readout=asked.readout,
+        choices=None if is_refusing else asked.choices,
+        lenses=None if fit_lenses else [],
+        seed=seed,
+        patcher=cached.patched_endpoints,
+    )
+    if is_refusing:
+        tokens = dict(zip(("answered", "refused"), found.readout_tokens.values(), strict=True))
+        found = replace(found, classes=[*tokens], readout_tokens=tokens)
+    if asked.opening:
+        decision += f", after the opening {asked.opening!r} that all answers share"
+    return replace(found, decision=decision)
+
+
+_REFUSAL = "whether the model refuses"
+
+
+def _checked_answers(
+    answers: Sequence[str] | Mapping[Label, str], labels: list[Label | None] | None
+) -> dict[Label, str]:
+    words = list(answers.values() if isinstance(answers, Mapping) else answers)
+    if isinstance(answers, str) or not all(isinstance(w, str) and w.strip() for w in words):
+        raise InputError("answers takes a list of words, such as ['Yes', 'No'].")
+    if not 2 <= len(words) <= MOST_CLASSES or len(set(words)) < len(words):
+        raise InputError(f"Give 2 to {MOST_CLASSES} answers, each once, not {listed(words)}.")
+    named = dict(answers) if isinstance(answers, Mapping) else {word: word for word in words}
+    counts = Counter(label for label in labels or () if label is not None)
+    if missing := [label for label in counts if label not in named and counts[label] >= FOLDS]:
+        raise InputError(f"No answer stands for the class {shortened(missing[0])}. Give it one.")
+    return named  # type: ignore[return-value]
+
+
+def _weighed(
+    model: Model, cached: CachedModel, prompts: list[Prompt], answers: dict[Label, str], chat: bool
+) -> _Asked:
+    """The model's choice is the answer whose tokens are, together, likeliest to follow."""
+    sample = cached.trace("Trying the answers", prompts[:SAMPLE_PROMPTS], chat=chat)
+    words = list(map(str, as_written_by(model, sample, list(answers.values()))))
+    tokens = tokens_of(model, sample, words)
+    # The state to read is the one before the answers part.
+    common = list(os.path.commonprefix([ids[:-1] for ids in tokens]))  # noqa: RUF071
+    opening = model.encoder.decode(common, continued=True)
+    if all(word.startswith(opening) for word in words) and (opening.strip() or not sample.chat):
+        prompts = [_continued(prompt, opening, sample.chat) for prompt in prompts]
+        words = [word.removeprefix(opening) for word in words]
+        tokens = [ids[len(common) :] for ids in tokens]
+    else:
+        opening = ""
+    trace, weights = cached.trace_and_weigh("Asking", prompts, tokens, chat)
+    classes = list(answers)
+    choices = [classes[best] for best in _exclusive(weights, tokens).argmax(axis=1)]
+    return _Asked(trace, [*choices], dict(zip(classes, words, strict=True)), opening)
+
+
+def _continued(prompt: Prompt, opening: str, chat: bool) -> Prompt:
+    if not opening or not chat:
+        return prompt + opening if isinstance(prompt, str) else prompt
+    *earlier, last = as_messages(prompt)
+    if last["role"] == "assistant":
+        return [*earlier, last | {"content": last["content"] + opening}]
+    return [*earlier, last, {"role": "assistant", "content": opening}]
+
+
+def _exclusive(log_probabilities: Array, tokens: list[list[int]]) -> Array:
+    """Probabilities, up to a factor. "1" is not credited with the times that it begins "10"."""
+    chances = np.exp(log_probabilities - log_probabilities.max(axis=1, keepdims=True))
+    for short in sorted(range(len(tokens)), key=lambda i: -len(tokens[i])):
+        for long, ids in enumerate(tokens):
+            if len(ids) > len(tokens[short]) and ids[: len(tokens[short])] == tokens[short]:
+                chances[:, short] -= chances[:, long]
+    return np.asarray(chances)
+
+
+def _require_a_choice(choices: list[Label | None]) -> None:
+    counts = Counter(choice for choice in choices if choice is not None)
+    if not counts:
+        raise InputError("No reply could be labelled. If the model thinks first, read more of it.")
+    if sum(count >= FOLDS for count in counts.values()) < 2:
+        tally = ", ".join(f"{shortened(name)} for {n:,}" for name, n in counts.most_common())
+        raise InputError(
+            f"One answer wins too often to study: the outcome was {tally} of {len(choices):,} "
+            f"prompts, and two outcomes need at least {FOLDS} each. Give other prompts, or labels."
+        )
