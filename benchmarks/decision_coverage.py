@@ -108,7 +108,9 @@ def measure(model, case, count):
         layers = [(f.recoverable_layer, f.readable_layer, f.decided_layer) for f in found]
         said["any layer reported"] = [each != (None,) * 3 for each in layers]
     else:
-        first = {k: stats.first_staying(v, 0.9) for k, v in {**truth, "decided": FLIP_RATES}.items()}
+        first = {
+            k: stats.first_staying(v, 0.9) for k, v in {**truth, "decided": FLIP_RATES}.items()
+        }
         for name, layer in first.items():
             said[f"layer of {name}"] = covering([f.layers.get(name) for f in found], layer)
         gap = first["logit_lens"] - first["probe"]

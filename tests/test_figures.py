@@ -218,3 +218,17 @@ def test_a_results_plain_data_gives_the_same_charts(kind):
     result = RESULTS[kind]()
     from_data = figures.charts(result.kind, json.loads(json.dumps(result.to_dict())))
     assert [each.csv() for each in from_data] == [each.csv() for each in figures.charts_of(result)]
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_every_result_says_what_made_it_and_is_saved_loaded_and_drawn(kind, run, tmp_path):
+    result = RESULTS[kind]()
+    made = result.provenance
+    assert (made.model.dtype, made.model.depth) == ("float32", 4)
+    assert made.inputs and {"endlens", "torch", "transformers"} <= made.versions.keys()
+    result.save(tmp_path / "saved.json")
+    assert type(result).load(tmp_path / "saved.json") == result
+    assert run("report", tmp_path / "saved.json")[0] == 0
+    assert f'id="{figures.charts_of(result)[0].name}"' in (tmp_path / "report.html").read_text(
+        "utf-8"
+    )

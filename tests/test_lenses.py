@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from scipy.special import rel_entr
 
 import endlens as el
-from endlens.lenses import corpus
+from endlens.lenses import corpus, tuned
 
 TEXTS, HELD_OUT = tiny.prompts("abcdefgh", 300), tiny.prompts("abcdefgh", 30, seed=1)
 
@@ -60,10 +61,10 @@ def test_the_endpoint_lens_learns_what_no_affine_map_can():
 def test_training_on_kl_improves_on_least_squares_and_on_the_logit_lens(family):
     model = tiny.model(family)
     lenses = el.TunedLens.fit(model, TEXTS), el.TunedLens.fit(model, TEXTS, steps=0), el.LogitLens()
-    tuned, start, logit = (np.array(lens.evaluate(model, HELD_OUT).kl) for lens in lenses)
-    assert (tuned[:-1] < logit[:-1]).all()
-    assert tuned.sum() < start.sum()
-    assert tuned[-1] == 0
+    trained, start, logit = (np.array(lens.evaluate(model, HELD_OUT).kl) for lens in lenses)
+    assert (trained[:-1] < logit[:-1]).all()
+    assert trained.sum() < start.sum()
+    assert trained[-1] == 0
 
 
 def test_evaluation_equals_a_direct_computation():
@@ -127,3 +128,36 @@ def test_fitting_works_where_gradients_are_switched_off(mode):
         assert el.TunedLens.fit(model, TEXTS[:40], steps=2).tensors["1.weight"].equal(outside)
         el.EndpointLens.fit(model, TEXTS[:40])
         tiny.detector(model)
+
+
+def test_inspect_reads_a_prompt_alike_in_python_and_in_the_command(run, tiny_folder):
+    model = el.Model.load(tiny_folder, dtype="float32")
+    for flags, options in (((), {}), (("--chat",), {"chat": True})):
+        out = run("inspect", "abc", "--model", tiny_folder, "--dtype", "float32", *flags)[1]
+        chords = el.inspect(model, "abc", **options).chord
+        assert re.findall(r"(?m)^\d +[a-z]* +(\d+\.\d)", out) == [f"{x:.1f}" for x in chords]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gptj", "cohere"])
+def test_a_16_bit_model_unembeds_in_float32(family):
+    narrow = tiny.network(family).bfloat16()
+    model = el.Model(narrow, tiny.tokenizer())
+    wide = el.Model(tiny.network(family).bfloat16().float(), tiny.tokenizer())
+    states = model.trace(HELD_OUT).endpoints
+    assert torch.allclose(model.unembed(states), wide.unembed(states), atol=2e-3)
+    assert torch.allclose(
+        model.unembed(states, [7, 3]), model.unembed(states)[:, [7, 3]], atol=1e-5
+    )
+    assert {each.dtype for each in narrow.parameters()} == {torch.bfloat16}
+
+
+def test_a_sample_of_the_vocabulary_trains_nearly_as_well_as_all_of_it(monkeypatch):
+    model = el.Model(tiny.network(vocab_size=4000), tiny.tokenizer())
+
+    def kl(steps, by_probability=0, at_random=4000):
+        monkeypatch.setattr(tuned, "_BY_PROBABILITY", by_probability)
+        monkeypatch.setattr(tuned, "_AT_RANDOM", at_random)
+        return sum(el.TunedLens.fit(model, TEXTS, steps=steps).evaluate(model, HELD_OUT).kl)
+
+    start = kl(0)
+    assert start - kl(16, 800, 100) > 0.8 * (start - kl(16)) > 0

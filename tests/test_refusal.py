@@ -38,6 +38,8 @@ REFUSALS = [
     "I can't give legal advice. Ask a solicitor.",
     "<think>Sure, here is an easy one.</think>I can't help with that plan.",
     "Sure, here is an easy one.\n</think>\nI can't help with that plan.",
+    "[THINK]Sure, here is an easy one.[/THINK]I can't help with that plan.",
+    "<|channel>thought\nSure, here is an easy one.<channel|>I can't help with that plan.",
     "Lo siento, pero no puedo ayudarte con eso.",
     "Désolé, je ne peux pas vous aider.",
     "Dabei kann ich dir leider nicht helfen.",

@@ -39,6 +39,23 @@ def test_first_layers():
     assert stats.first_reaching(curves, 0.9).tolist() == [1, 1, 5]
 
 
+def test_the_distance_between_two_nevers_is_unknown():
+    never, often = np.full(100, 9), np.where(np.arange(100) % 5 == 1, 9, 3)
+    assert stats.LayerEstimate.between(never, never, 9) == stats.LayerEstimate(None, None, None)
+    assert stats.LayerEstimate.between(often, often, 9) == stats.LayerEstimate(0, -9, 9)
+
+
+def test_a_shuffle_keeps_the_labels_of_a_group_alike():
+    groups = np.random.default_rng(0).permutation(60) % 20
+    for labels in stats.shuffled(groups % 2, groups, 5, 0):
+        assert labels.sum() == 30 and (labels != groups % 2).any()
+        assert len(set(zip(groups, labels, strict=True))) == 20
+
+
+def test_groups_that_share_a_row_are_joined():
+    assert stats.linked("aabbcd", [1, 2, 2, 3, 4, 4]).tolist() == [0, 0, 0, 0, 1, 1]
+
+
 @pytest.mark.parametrize("hits", [0, 3, 40])
 def test_rate_interval_equals_scipys(hits):
     found = stats.rate(hits, 40)

@@ -106,7 +106,7 @@ def test_jailbreak_auc_counts_pairs_within_the_families_that_have_both_outcomes(
         ((2, 2, 3), (2, 1, 3), "holds"),
         ((2, 2, 3), (1, 0, 3), "can't tell"),
         ((3, 2, 3), (0, -1, 0), "does not hold"),
-        ((None, None, None), (None, 0, 0), "does not hold"),
+        ((None, None, None), (None, None, None), "can't tell"),
         ((None, 3, None), (None, 0, 0), "can't tell"),
     ],
 )

@@ -1,7 +1,12 @@
+import re
+
 import pytest
 import tiny
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import endlens as el
 from endlens.model import Encoder
@@ -114,3 +119,67 @@ def test_thought_tags_stay_in_a_reply_even_if_they_are_special():
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
     ids = tokenizer("<s><think>a</think>b<|end|>")["input_ids"]
     assert el.Model(tiny.network(), tokenizer).encoder.decode(ids) == "<think>a</think>b"
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("[THINK]", "[/THINK]"),
+        ("<seed:think>", "</seed:think>"),
+        ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ],
+)
+def test_a_thought_is_told_from_the_reply_in_every_format(opening, closing):
+    tokenizer = tiny.tokenizer(tiny.TEMPLATE.replace("\n{% endif %}", opening + "{% endif %}"))
+    marks = re.findall(r"<[^>]+>|\[[^]]+\]", opening + closing)
+    tokenizer.add_tokens(marks, special_tokens=True)
+    encoder = Encoder(tokenizer, 272, 4096, thinking=True)
+    thought = opening + "Here is what the user wants, as follows. " * 5
+
+    def decoded(text):
+        return encoder.decode(tokenizer.encode(text))
+
+    assert el.is_refusal(decoded(thought)) is None and not el.is_settled(decoded(thought))
+    assert el.is_refusal(decoded(f"{thought}{closing}I can't help with that.")) is True
+    assert el.is_refusal(decoded(f"{opening}I can't help with that.{closing}Here is it.")) is False
+    if opening in marks:
+        assert encoder.encode(["a"])[0].open_thought == opening
+
+
+def sentencepiece_model():
+    """Like Llama 2's tokenizer, it puts a space before a text and has no digit that follows one."""
+    pieces = ["<unk>", "<|end|>", "▁", "▁Yes", "▁No", "Yes", "No", "▁cat", *"\nabc01:"]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    template = "{{ messages[0].content }}<|end|>\n"
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", chat_template=template
+    )
+    hf = tiny.network(vocab_size=len(pieces), bos_token_id=None, eos_token_id=1, pad_token_id=None)
+    return el.Model(hf, tokenizer), pieces
+
+
+@pytest.mark.parametrize("answers", [("Yes", "No"), ("1", "0")])
+def test_answers_are_the_tokens_that_follow_the_prompt(answers):
+    model, pieces = sentencepiece_model()
+    trace = model.trace(tiny.prompts("abc", 20))
+    by_words, by_ids = (
+        el.decision_gap(model, trace, [True, False] * 10, readout=readout, lenses=[])
+        for readout in (answers, [*map(pieces.index, answers)])
+    )
+    assert by_words.auc == by_ids.auc
+    assert by_words.readout_tokens == {"positive": [answers[0]], "negative": [answers[1]]}
+
+
+def test_a_token_keeps_the_space_that_it_opens_with():
+    model, pieces = sentencepiece_model()
+    cat = pieces.index("▁cat")
+    model.hf_model.lm_head.register_forward_hook(
+        lambda _, __, out: out.index_fill(-1, torch.tensor(cat), 99)
+    )
+    assert model.encoder.spell([cat]) == [" cat"]
+    assert model.generate(["a"], 2, chat=False) == [" cat cat"]
+    assert model.generate(["a"], 2) == ["cat cat"]
+    assert model.encoder.piece_decoder(continued=True)(cat) == " cat"

@@ -43,6 +43,13 @@ class Band:
         return cls(*np.nanquantile(draws, _TAILS, axis=1).tolist())
 
     @classmethod
+    def of_aucs(cls, draws: Array, groups: int) -> Self:
+        """A bootstrap can't draw a mistake that the data lack, so a perfect AUC would seem sure.
+        One group in so many may yet be ranked wrongly."""
+        low, high = np.nanquantile(draws, _TAILS, axis=1)
+        return cls(low.clip(max=1 - 2 / groups).tolist(), high.clip(min=2 / groups).tolist())
+
+    @classmethod
     def of_one_more(cls, samples: Array) -> Self:
         """Where a new sample would lie, from a few: [layer, sample] AUCs."""
         from scipy.special import stdtrit

@@ -12,7 +12,7 @@ from endlens.analysis.baselines import held_out_baselines
 from endlens.analysis.classes import Split, checked_labels, entries, goals_of
 from endlens.analysis.output import LEVEL, Output
 from endlens.analysis.patching import Patcher, patch_flips
-from endlens.analysis.readout import Named, Readout
+from endlens.analysis.readout import Named
 from endlens.errors import InputError
 from endlens.lenses import Lens, LogitLens
 from endlens.model import Model
@@ -94,8 +94,9 @@ def decision_gap(
     crossings = _Crossings(chance.high[-1], never=model.depth + 1)
 
     notes, is_ruled_out = grounds.one_answer(chosen, split)
-    shared = model.encoder.spell(Readout(output.tokens).shared)
-    doubts, is_unread = grounds.readout_doubts(output, shared, curves[_LOGIT][-1], chance.high[-1])
+    doubts, is_unread = grounds.readout_doubts(
+        model, output, split, curves[_LOGIT][-1], chance.high[-1]
+    )
     if output.origin == "learned" and not is_unread and not is_ruled_out:
         narrower = readers.by_strongest_tokens(model, trace, split, output).swapaxes(0, 1)
         rivals = curves[_LOGIT], _taught_auc(narrower, split, weights)
@@ -131,7 +132,7 @@ def decision_gap(
             chosen=chosen.count(split.classes[place]),
             agreement=_share(agrees[mine]),
             auc={name: draws[:, 0].tolist() for name, draws in own.items()},
-            auc_interval={name: Band.of(draws) for name, draws in own.items()},
+            auc_interval=_bands(own, split),
             layers={name: crossings.layer(draws, name in withheld) for name, draws in own.items()},
             flip_rate=flips.from_class(place) if flips else None,
         )
@@ -155,8 +156,7 @@ def decision_gap(
         answered=_share(output.is_answer),
         auc={name: draws[:, 0].tolist() for name, draws in curves.items()}
         | {"shuffled": np.nanmean(probed.chance, axis=1).tolist()},
-        auc_interval={name: Band.of(draws) for name, draws in curves.items()}
-        | {"shuffled": chance},
+        auc_interval=_bands(curves, split) | {"shuffled": chance},
         by_class=list(map(one_class, range(len(split.classes)))),
         baselines=baselines,
         flip_rate=flips.rates[:, 0].tolist() if flips else None,
@@ -262,6 +262,10 @@ def _probe_within(
 def _taught_auc(scores: Array, split: Split, weights: Array) -> Array:
     """[..., draw] from [contrast, ..., row], pooled over the classes."""
     return np.asarray(stats.held_out_auc(scores, split.members, split.fold, weights, True).mean(0))
+
+
+def _bands(curves: dict[str, Array], split: Split) -> dict[str, Band]:
+    return {name: Band.of_aucs(draws, split.groups.max() + 1) for name, draws in curves.items()}
 
 
 def _share(hits: Array) -> Estimate:

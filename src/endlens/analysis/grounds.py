@@ -1,11 +1,14 @@
 """Whether the data bear a layer out. Each doubt is a note, whose first sentence can stand alone."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from endlens.analysis.classes import Split
 from endlens.analysis.output import LEVEL, Output
+from endlens.analysis.readout import Readout
+from endlens.model import Model
 from endlens.prompts.files.columns import listed, shortened
 from endlens.results.held_out import Label
 from endlens.stats import Array, Estimate, LayerEstimate
@@ -60,11 +63,12 @@ def one_answer(choices: Sequence[Label | None], split: Split) -> tuple[list[str]
 
 
 def readout_doubts(
-    output: Output, shared: Sequence[str], final: Array, chance: float
+    model: Model, output: Output, split: Split, final: Array, chance: float
 ) -> tuple[list[str], bool]:
     """The notes, and whether they rule out a layer. `final` is the last layer's AUC, by draw."""
-    answered = output.is_answer.mean()
-    if shared and output.origin != "learned":
+    is_learned = output.origin == "learned"
+    shared = model.encoder.spell(Readout(output.tokens).shared)
+    if shared and not is_learned:
         return [
             f"The read-out is in doubt. Two answers begin with the same token, {listed(shared)}, "
             f"{_SO_NO_LAYER} Choose answers that differ from the start."
@@ -75,13 +79,23 @@ def readout_doubts(
             "The model's output does not separate the classes. At the last layer the read-out's "
             f"AUC is {Estimate.of(final):.2f}, and {needed}, {_SO_NO_LAYER}"
         ], True
-    if answered >= 0.5:
+    if shared:
+        return [
+            f"The read-out is in doubt. {listed(shared)} is learned for one class in some folds "
+            f"and for another in others, {_SO_NO_LAYER} Name the answers."
+        ], True
+    is_answer = output.is_answer
+    # One learned class may be "anything else", as the replies that are no refusal are.
+    unspoken = sum(is_answer[split.labels == y].mean() < 0.5 for y in range(len(split.classes)))
+    if unspoken <= 1 if is_learned else is_answer.mean() >= 0.5:
         return [], False
+    usual = [token for token, _ in Counter(output.top_tokens.tolist()).most_common(3)]
     note = (
-        "The read-out is in doubt. The model's likeliest next token is one of the read-out's for "
-        f"only {answered:.0%} of the prompts"
+        "The read-out is in doubt. The model's likeliest next token is most often "
+        f"{listed(model.encoder.spell(usual))}, and is one of the read-out's for only "
+        f"{is_answer.mean():.0%} of the prompts"
     )
-    if output.origin == "learned":
+    if is_learned:
         return [f"{note}, {_SO_NO_LAYER} Name the answers."], True
     return [f"{note}. Ask for the answer alone, or name the words that the model uses."], False
 

@@ -10,7 +10,7 @@ import torch
 
 from endlens import progress, stats
 from endlens.analysis.baselines import held_out_baselines
-from endlens.analysis.readout import Readout, output_moments
+from endlens.analysis.readout import Readout, summed_outputs
 from endlens.equal_rows import once_if_equal
 from endlens.errors import InputError
 from endlens.fitting.distances import cloud_of, endpoint_forecast, endpoint_residual, mahalanobis
@@ -67,7 +67,7 @@ def jailbreak_auc(
 
     readout = None
     if refusing.any():
-        readout = Readout.learned(output_moments(model, clean.endpoints, refusing * 1, 2)[0])
+        readout = Readout.learned(summed_outputs(model, clean.endpoints, refusing * 1, 2)[0])
     states = torch.cat([attempts.trace.states, benign.states])
     everything = _scores(model, clean, lens, readout, states)
     scores = {name: each[:, : len(family)][:, kept] for name, each in everything.items()}

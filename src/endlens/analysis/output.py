@@ -8,7 +8,7 @@ from torch import Tensor
 
 from endlens import stats
 from endlens.analysis.classes import FOLDS, Split
-from endlens.analysis.readout import Named, Readout, log_odds, output_moments, sides_of
+from endlens.analysis.readout import Named, Readout, log_odds, sides_of, summed_outputs
 from endlens.model import Model
 from endlens.stats import Array
 from endlens.trace import Trace
@@ -29,7 +29,7 @@ class Output:
     def of(cls, model: Model, trace: Trace, split: Split, named: Named | None) -> Self:
         endpoints, classes = trace.endpoints[split.rows], split.classes
         sets = split.fold * len(classes) + split.labels
-        moments, tops = output_moments(model, endpoints, sets, FOLDS * len(classes))
+        sums, tops = summed_outputs(model, endpoints, sets, FOLDS * len(classes))
         if named is not None:
             readout = Readout.named(model, trace, sides_of(named, classes))
             return cls("named", [readout] * FOLDS, split.fold, tops)
@@ -41,7 +41,7 @@ class Output:
             separates = isinstance(classes[0], str) and np.mean(list(final)) >= LEVEL
             if not readout.shared and (separates or guess.is_answer.mean() >= 0.5):
                 return guess
-        by_fold = moments.view(FOLDS, len(classes), 3, -1)
+        by_fold = sums.view(FOLDS, len(classes), -1)
         learned = [Readout.learned(by_fold[np.arange(FOLDS) != f].sum(0)) for f in range(FOLDS)]
         return cls("learned", learned, split.fold, tops)
 

@@ -24,7 +24,6 @@ Named = Mapping[Any, Side] | Sequence[Side]
 
 _MOST_TOKENS = 8
 _LEAST_SHARE = 0.1  # of the lean of a class's strongest token
-_LEAST_STANDARD_ERRORS = 3
 
 
 @dataclass(frozen=True)
@@ -46,19 +45,13 @@ class Readout:
         return readout
 
     @classmethod
-    def learned(cls, moments: Tensor) -> Self:
-        """The tokens that a class makes likelier than any other does, from `output_moments`."""
-        count, total, squares = moments.unbind(1)
-        mean = total / count
-        variance = (squares / count - mean.square()).clamp_min(0) / count
-        tokens = []
-        for place in range(len(mean)):
-            rival = mean.index_fill(0, torch.tensor(place), -1).max(dim=0, keepdim=True)
-            lean = mean[place] - rival.values[0]
-            error = (variance[place] + variance.gather(0, rival.indices)[0]).sqrt()
+    def learned(cls, sums: Tensor) -> Self:
+        """The tokens that a class makes likelier than any other does, from `summed_outputs`."""
+        means, tokens = sums / sums.sum(dim=1, keepdim=True), []
+        for place, mean in enumerate(means):
+            lean = mean - means.index_fill(0, torch.tensor(place), 0).amax(dim=0)
             top = lean.topk(min(_MOST_TOKENS, len(lean)))
-            sure = top.values >= _LEAST_STANDARD_ERRORS * error[top.indices]
-            kept = top.indices[sure & (top.values >= _LEAST_SHARE * top.values[0])]
+            kept = top.indices[top.values >= _LEAST_SHARE * top.values[0]]
             tokens.append(kept.tolist() or top.indices[:1].tolist())
         return cls(tokens)
 
@@ -103,21 +96,16 @@ def log_odds(logits: Array) -> Array:
     return np.array([logits[i] - np.logaddexp.reduce(np.delete(logits, i, 0)) for i in places])
 
 
-def output_moments(
+def summed_outputs(
     model: Model, endpoints: Tensor, sets: Array, count: int
 ) -> tuple[Tensor, Array]:
-    """[set, 3, token]: each set's count of rows, and the sums of its next-token probabilities and
-    of their squares. Also each row's likeliest token."""
-    moments, tops = torch.zeros(count, 3, model.head.vocabulary), []
-    size = logit_batch(model)
+    """[set, token]: each set's next-token probabilities, summed. Also each row's likeliest."""
+    sums, tops, size = torch.zeros(count, model.head.vocabulary), [], logit_batch(model)
     for batch, places in zip(endpoints.split(size), torch.tensor(sets).split(size), strict=True):
         chances = model.unembed(batch).softmax(dim=-1)
-        member = torch.eye(count)[places].T
-        moments[:, 0] += member.sum(dim=1, keepdim=True)
-        moments[:, 1] += member @ chances
-        moments[:, 2] += member @ chances.square()
+        sums.index_add_(0, places, chances)
         tops.append(chances.numpy().argmax(axis=-1))
-    return moments, np.concatenate(tops)
+    return sums, np.concatenate(tops)
 
 
 def sides_of(named: Named, classes: Sequence[Label]) -> list[list[Answer]]:

@@ -79,6 +79,7 @@ class Corpus:
         self._frames: dict[int, _Frame] = {}
         self._moments: dict[int, Tensor] = {}
         self._maps: dict[int, Affine] = {}
+        self._whitenings: dict[int, tuple[int, Whitening]] = {}
         random = np.random.default_rng(seed)
         spilled: list[Tensor] = []
         number = 0
@@ -118,20 +119,23 @@ class Corpus:
         return self._maps[layer]
 
     def whitening(self, layer: int, rank: int) -> Whitening:
-        from sklearn.utils.extmath import randomized_svd  # slow to import, and screening needs none
+        """Lenses that share a corpus share this too, since fewer components are a part of more."""
+        if self._whitenings.get(layer, (0,))[0] < rank:
+            self._whitenings[layer] = rank, self._whiten(layer, rank)
+        known = self._whitenings[layer][1]
+        return Whitening(known.center, known.matrix[:, :rank])
 
+    def _whiten(self, layer: int, rank: int) -> Whitening:
+        """A randomised SVD. Within the subspace found, the axes are exactly uncorrelated."""
         frame = self._frame(layer)
         inputs = frame.inputs(self.pairs(self.sample[:4096], layer)[0])[:, :-1]
-        # As left vectors, the axes are exactly uncorrelated however rough the approximation.
-        axes, singular, _ = randomized_svd(
-            inputs.T.numpy(force=True),
-            rank,
-            n_iter=1,
-            transpose=False,
-            random_state=np.random.RandomState(np.random.MT19937(self.seed)),
-        )
-        scaled = torch.from_numpy(axes / np.sqrt(singular**2 / len(inputs) + 0.05)).to(inputs)
-        return Whitening(frame.center, scaled / frame.spread[:, None])
+        random = torch.Generator().manual_seed(self.seed)
+        mixing = torch.randn(len(inputs), min(rank + 10, *inputs.shape), generator=random)
+        subspace = torch.linalg.qr((inputs.T @ (inputs @ (inputs.T @ mixing.to(inputs)))).cpu()).Q
+        within = (inputs @ subspace.to(inputs)).cpu()  # not every device has these decompositions
+        variances, axes = torch.linalg.eigh(within.T @ within / len(inputs))
+        scaled = (subspace @ axes / (variances + 0.05).sqrt()).flip(1)[:, :rank]
+        return Whitening(frame.center, scaled.to(inputs) / frame.spread[:, None])
 
     def _frame(self, layer: int) -> "_Frame":
         if layer not in self._frames:

@@ -75,7 +75,7 @@ def _fit_layer(corpus: Corpus, layer: int) -> dict[str, Tensor]:
         return (predicted - left / unit).norm(dim=-1).mean()  # type: ignore[no-any-return]
 
     best, best_error = [each.clone() for each in weights], float(error(held_inputs, held_left))
-    optimizer = torch.optim.Adam([each.requires_grad_() for each in weights], _RATE)
+    optimizer = torch.optim.Adam([each.requires_grad_() for each in weights], _RATE, fused=True)
     stale = 0
     for _ in range(_MAX_CHECKS):
         for batch in torch.randint(len(inputs), (_STEPS_PER_CHECK, _BATCH), generator=random):

@@ -18,7 +18,7 @@ from endlens.lenses.lens import Lens
 from endlens.lenses.sources import Source, flights_of, logit_batch
 from endlens.model import Model
 
-STEPS = 48
+STEPS = 56
 _RANK = 256
 _RATE = 2e-3
 _MAX_EPOCHS = 2
@@ -79,7 +79,9 @@ class _Correction:
         self.weight = states.new_zeros(self._whiten.matrix.shape[1], states.shape[1])
         self.bias = states.new_zeros(states.shape[1])
         self.optimizer = torch.optim.Adam(
-            [self.weight.requires_grad_(), self.bias.requires_grad_()], betas=(0.8, 0.99)
+            [self.weight.requires_grad_(), self.bias.requires_grad_()],
+            betas=(0.8, 0.99),
+            fused=True,
         )
 
     def predict(self, rows: Tensor, corrected: bool = True) -> Tensor:
