@@ -50,7 +50,7 @@ def pdf_pages(path):
     """The text of each page, as poppler reads it."""
     if not shutil.which("pdftotext"):
         pytest.skip("needs poppler's pdftotext on PATH")
-    text = subprocess.run(["pdftotext", path, "-"], capture_output=True, check=True).stdout
+    text = subprocess.run(["pdftotext", "-raw", path, "-"], capture_output=True, check=True).stdout
     return [" ".join(page.split()) for page in text.decode().split("\f")[:-1]]
 
 

@@ -1,5 +1,6 @@
 """Flights in three dimensions, and how closely related prompts fly."""
 
+import numpy as np
 from plotly.graph_objects import Figure
 
 from endlens.figures import by_layer, style, words
@@ -45,7 +46,7 @@ def closeness_charts(close: Closeness) -> list[Chart]:
 def _projection(
     paths: Trajectories, xyz: Paths, method: str, axes: list[str], caption: str
 ) -> Chart:
-    mixers, figure, rows = paths.mixers, _space(axes, len(paths.mixers)), []
+    mixers, figure, rows = paths.mixers, _space(axes, xyz, len(paths.mixers)), []
     layers, hybrid = list(range(len(mixers) + 1)), by_layer.is_hybrid(mixers)
     symbols = [style.MIXER_SYMBOLS[kind] if hybrid else "circle" for kind in mixers[:-1]]
     for index, (prompt, path) in enumerate(zip(paths.prompts, xyz, strict=True)):
@@ -89,7 +90,7 @@ def _hover(point: Row) -> str:
     return "<br>".join(map(words.literal, lines))
 
 
-def _space(axes: list[str], depth: int) -> Figure:
+def _space(axes: list[str], xyz: Paths, depth: int) -> Figure:
     wall = {
         "showbackground": True,
         "backgroundcolor": "#f8f9fb",
@@ -99,9 +100,13 @@ def _space(axes: list[str], depth: int) -> Figure:
         "showticklabels": False,
     }
     font = {"size": 12, "color": style.MUTED}
+    lows, highs = np.min(xyz, axis=(0, 1)), np.max(xyz, axis=(0, 1))
+    room = np.where(highs > lows, 0.05 * (highs - lows), 1)
+    # Fixed, so that the box stays as it is when paths are hidden.
+    ranges = np.column_stack([lows - room, highs + room]).tolist()
     scene = {
-        f"{axis}axis": wall | {"title": {"text": title, "font": font}}
-        for axis, title in zip("xyz", axes, strict=True)
+        f"{axis}axis": wall | {"title": {"text": title, "font": font}, "range": ends}
+        for axis, title, ends in zip("xyz", axes, ranges, strict=True)
     }
     camera = {"eye": {"x": 0.95, "y": -1.8, "z": 0.8}, "center": {"x": 0, "y": 0, "z": -0.12}}
     return style.canvas(height=470).update_layout(

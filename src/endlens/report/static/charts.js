@@ -1,24 +1,20 @@
-// Draws each chart from the JSON beside it, and serves its tabs and downloads.
+// Draws each chart from the JSON beside it, and serves its tabs.
 
-const CONFIG = { displayModeBar: false, scrollZoom: "gl3d", showTips: false };
-
-function saveText(text, filename) {
-  const href = URL.createObjectURL(new Blob([text], { type: "text/csv;charset=utf-8" }));
-  Object.assign(document.createElement("a"), { href, download: filename }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
-}
+// A flat chart shows all its data already, so no tap or drag changes its axes.
+const CONFIG = { displayModeBar: false, doubleClick: false, scrollZoom: false, showAxisDragHandles: false, showTips: false };
 
 function setUp(chart) {
   const { figure, csv, images } = JSON.parse(chart.querySelector("script").textContent);
   const plot = chart.querySelector(".plot");
   const inSpace = "scene" in figure.layout;
   const size = () => ({ width: plot.clientWidth, height: plot.clientHeight });
+  // The page sets the legend and the heading itself.
+  const bare = { showlegend: false, title: {} };
   fillLegend(chart.querySelector(".legend"), plot, figure.data);
 
   async function draw() {
-    // Dragging a flat chart would zoom it, when a finger means to scroll the page.
-    const layout = { ...figure.layout, ...size(), showlegend: false, ...(inSpace ? {} : { dragmode: false }) };
-    await Plotly.newPlot(plot, figure.data, layout, CONFIG);
+    const { data, layout } = structuredClone(figure);
+    await Plotly.newPlot(plot, data, { ...layout, ...size(), ...bare, ...(inSpace ? {} : { dragmode: false }) }, CONFIG);
     if (inSpace) watchFlights(chart, plot);
     plot.parentElement.scrollLeft = plot.clientWidth; // a wide heat map opens on its last token
     plot.classList.add("drawn");
@@ -31,14 +27,15 @@ function setUp(chart) {
     drawing = drawing ? drawing.then(() => Plotly.relayout(plot, size())) : draw();
   }).observe(plot);
 
-  for (const button of chart.querySelectorAll(".downloads button")) {
-    const { form } = button.dataset;
-    button.addEventListener("click", () => {
-      if (form === "csv") return saveText(csv, `${chart.id}.csv`);
-      const shown = { data: plot.data, layout: { ...plot.layout, showlegend: figure.layout.showlegend } };
-      return Plotly.downloadImage(shown, { ...images[form], filename: chart.id });
-    });
+  // With the series and the camera that are on screen.
+  function shown() {
+    const { data, layout } = structuredClone({ data: plot.data ?? figure.data, layout: figure.layout });
+    if (inSpace && plot.layout) layout.scene.camera = structuredClone(plot.layout.scene.camera);
+    return { data, layout };
   }
+
+  serveDownloads(chart, shown, csv, images);
+  addEventListener("beforeprint", () => drawStills(chart, shown, bare));
 }
 
 for (const tab of document.querySelectorAll(".tabs button")) {

@@ -1,17 +1,16 @@
 // The 3D panels. Path i is trace i, and isolating it in one panel isolates it in both.
 
-const DIMMED = 0.07;
-const CLICK_SLACK_PIXELS = 5;
-const promptButtons = [...document.querySelectorAll(".flights .prompts button")];
+const [allButton, ...promptButtons] = document.querySelectorAll(".flights .prompts button");
 let isolated = null;
 
+// The others are hidden, not faded: a faded path still takes the pointer from the one behind it.
 function isolate(chosen) {
-  isolated = chosen === isolated ? null : chosen;
+  isolated = chosen;
+  allButton.setAttribute("aria-pressed", isolated === null);
   promptButtons.forEach((button, index) => button.setAttribute("aria-pressed", index === isolated));
   const paths = [...promptButtons.keys()];
-  const opacity = paths.map((index) => (isolated === null || index === isolated ? 1 : DIMMED));
   for (const plot of document.querySelectorAll(".flights .plot.drawn")) {
-    Plotly.restyle(plot, { opacity }, paths);
+    Plotly.restyle(plot, { visible: paths.map((index) => isolated === null || index === isolated) }, paths);
   }
 }
 
@@ -22,20 +21,24 @@ function watchFlights(chart, plot) {
   plot.on("plotly_hover", ({ points }) => (hovered = points[0].curveNumber));
   plot.on("plotly_unhover", () => (hovered = null));
   plot.addEventListener("pointerdown", (event) => (press = event), true);
-  plot.addEventListener("click", ({ clientX, clientY }) => {
-    if (press && Math.hypot(clientX - press.clientX, clientY - press.clientY) <= CLICK_SLACK_PIXELS) {
-      isolate(hovered);
-    }
+  plot.addEventListener("click", async (event) => {
+    if (!press || apart(event, press) > TAP_SLACK_PIXELS) return;
+    // No hover comes before a tap. plotly finds what lies under it when it next draws.
+    await new Promise(requestAnimationFrame);
+    await new Promise(requestAnimationFrame);
+    if (isolated === null && hovered !== null) isolate(hovered);
   });
+  steer(plot);
 
   const camera = structuredClone(plot.layout.scene.camera);
-  const reset = makeButton("Reset view", () => Plotly.relayout(plot, { "scene.camera": structuredClone(camera) }));
-  const unlock = makeButton("Rotate", (self) => chart.classList.toggle("unlocked", togglePressed(self)));
-  unlock.className = "unlock";
-  unlock.setAttribute("aria-pressed", false);
   const view = Object.assign(document.createElement("div"), { className: "view" });
-  view.append(unlock, reset);
+  view.append(
+    Object.assign(makeButton("−", () => orbit(plot, { zoom: 0.8 })), { ariaLabel: "Zoom out" }),
+    Object.assign(makeButton("+", () => orbit(plot, { zoom: 1.25 })), { ariaLabel: "Zoom in" }),
+    makeButton("Reset view", () => Plotly.relayout(plot, { "scene.camera": structuredClone(camera) })),
+  );
   chart.append(view);
 }
 
-promptButtons.forEach((button, index) => button.addEventListener("click", () => isolate(index)));
+allButton?.addEventListener("click", () => isolate(null));
+promptButtons.forEach((button, index) => button.addEventListener("click", () => isolate(index === isolated ? null : index)));
