@@ -5,12 +5,19 @@ import json
 import re
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 
 import pytest
 from test_report_samples import HOSTILE, evaluation, inspection, missing, study
 
 from endlens import figures, report
+from endlens.report import findings
 from endlens.results.study import Study
+
+
+@cache
+def study_page():
+    return report.page(study())
 
 
 def text_of(result):
@@ -38,10 +45,24 @@ def test_results_json_alone_gives_the_same_report(tmp_path):
     assert report.page(loaded) == report.page(result)
 
 
-def test_the_claims_come_first():
-    opening = text_of(study()).partition("Claim 1")[0]
+def test_the_opening_gives_each_verdict_and_each_section_its_figures():
+    opening, _, rest = text_of(study()).partition("Claim 1")
+    for topic in findings.topics(study()):
+        assert f"{topic.headline} {topic.found} {topic.claims[0].verdict}" in opening
     for claim in study().claims:
-        assert f"{claim.claim} {claim.post} {claim.measured} {claim.verdict}" in opening
+        assert f"{claim.claim} {claim.post} {claim.measured} {claim.verdict}" in rest
+
+
+TERMS = "token layer state mixer MLP chord relation probe AUC recoverable readable gap TF-IDF lead"
+PHRASES = ("endpoint residual", "logit lens", "tuned lens", "endpoint lens", "Mahalanobis")
+
+
+@pytest.mark.parametrize("term", [*TERMS.split(), *PHRASES, "jailbreak", "wrapper", "family"])
+def test_a_term_is_defined_where_it_first_appears(term):
+    body = study_page().partition("<main>")[2]
+    body = re.sub(r"<(script|code)\b.*?</\1>|<(?!dfn>)[^>]+>", " ", body, flags=re.DOTALL)
+    first = re.search(rf"(<dfn>)?\b{term}s?\b", body, flags=re.IGNORECASE)
+    assert first.group(1), body[first.start() - 80 : first.end()]
 
 
 @pytest.mark.parametrize("section", ["chords", "trajectories", "refusal", "jailbreak"])

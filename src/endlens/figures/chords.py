@@ -62,7 +62,7 @@ def _staircase(name: str, title: str, steps: list[Row], source: str) -> Chart:
     figure.update_yaxes(range=[min(heights) - room, max(heights) + room])
     mixers, mlps = (sum(s["before"] - s["after"] for s in steps[i::2]) for i in (0, 1))
     caption = (
-        f"The embedding lies {steps[0]['before']:,.1f} from the endpoint on average, and by layer "
+        f"Layer 0 lies {steps[0]['before']:,.1f} from the endpoint on average, and by layer "
         f"{depth} the mixers {_effect(mixers)} and the MLPs {_effect(mlps)}."
     )
     return Chart(name, title, caption, figure, steps, source=source)

@@ -13,8 +13,7 @@ def charts(paths: Trajectories) -> list[Chart]:
     prompts = words.count(len(paths.prompts), "prompt")
     axes = [f"PC{index} ({share:.0%})" for index, share in enumerate(shares, 1)]
     caption = (
-        f"Three principal components explain {sum(shares):.0%} of the variance in the "
-        f"unit-normalised states of {prompts}."
+        f"These three directions hold {sum(shares):.0%} of the variance in the states of {prompts}."
     )
     drawn = [_projection(paths, paths.pca, "pca", axes, caption)]
     if paths.umap:

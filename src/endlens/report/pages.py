@@ -14,6 +14,8 @@ from endlens.figures import words
 from endlens.figures.catalogue import refusal_label
 from endlens.figures.chart import Chart
 from endlens.figures.evaluation import false_alarms
+from endlens.figures.jailbreak import shown
+from endlens.report import findings
 from endlens.results.evaluation import Evaluation
 from endlens.results.readings import Inspection
 from endlens.results.study import Study
@@ -40,6 +42,8 @@ def _environment() -> Environment:
     environment.filters["label"] = words.label
     environment.globals.update(
         words=words,
+        findings=findings,
+        shown_scorers=shown,
         Estimate=Estimate,
         refusal_label=refusal_label,
         false_alarms=false_alarms,
