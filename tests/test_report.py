@@ -11,7 +11,7 @@ import pytest
 from test_report_samples import HOSTILE, evaluation, inspection, missing, study
 
 from endlens import figures, report
-from endlens.report import findings
+from endlens.report import opening
 from endlens.results.study import Study
 
 
@@ -46,9 +46,9 @@ def test_results_json_alone_gives_the_same_report(tmp_path):
 
 
 def test_the_opening_gives_each_verdict_and_each_section_its_figures():
-    opening, _, rest = text_of(study()).partition("Claim 1")
-    for topic in findings.topics(study()):
-        assert f"{topic.headline} {topic.found} {topic.claims[0].verdict}" in opening
+    first, _, rest = text_of(study()).partition("Claim 1")
+    for topic in opening.topics(study()):
+        assert f"{topic.headline} {topic.found} {topic.claims[0].verdict}" in first
     for claim in study().claims:
         assert f"{claim.claim} {claim.post} {claim.measured} {claim.verdict}" in rest
 
