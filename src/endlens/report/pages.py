@@ -14,6 +14,8 @@ from endlens.figures import findings, words
 from endlens.figures.catalogue import refusal_label
 from endlens.figures.chart import Chart
 from endlens.figures.evaluation import false_alarms
+from endlens.figures.jailbreak import shown
+from endlens.report import opening
 from endlens.results import Result
 from endlens.stats import Estimate
 from endlens.text import visible
@@ -40,6 +42,8 @@ def _environment() -> Environment:
     environment.globals.update(
         words=words,
         findings=findings,
+        opening=opening,
+        shown_scorers=shown,
         Estimate=Estimate,
         refusal_label=refusal_label,
         false_alarms=false_alarms,
