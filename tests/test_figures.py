@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import tiny
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_curve
@@ -20,6 +21,7 @@ from test_report_samples import HOSTILE, evaluation, inspection, pdf_pages, stud
 
 import endlens as el
 from endlens import figures
+from endlens.analysis.inspection import attention
 from endlens.figures import words
 from endlens.results.readings import Attention
 from endlens.stats import Estimate
@@ -124,6 +126,27 @@ def test_repeated_tokens_keep_their_own_rows_and_columns():
     assert inspection().figure().data[0].x == tuple(range(len(inspection().tokens)))
 
 
+def test_the_attention_matrix_is_the_models_own_at_the_layer_that_reads_most():
+    hf, prompt = tiny.network(), "abcd" * 10
+    hf.set_attn_implementation("eager")
+    read = attention(tiny.model(), prompt, chat=False)
+    [tokens] = tiny.model().encoder.encode([prompt], False)
+    layers = hf(torch.tensor([tokens.ids.tolist()]), output_attentions=True).attentions
+    expected = torch.cat(layers).mean(dim=1).detach().numpy()
+    most = expected[:, -1, 1:-1].sum(axis=1).argmax()
+    for name, matrix in (
+        ("attention_matrix", expected[most]),
+        ("attention_mean", expected.mean(0)),
+    ):
+        chart = named(name, read)
+        drawn = np.nan_to_num(np.array(chart.figure.data[0].z, dtype=float))
+        assert len(matrix) > 32 and drawn == pytest.approx(matrix[-32:, -32:], abs=1e-5)
+        for row in chart.rows:
+            weight = matrix[row["position"], row["read_position"]]
+            assert row["weight"] == pytest.approx(weight, abs=1e-5)
+    assert f"layer {most + 1}," in named("attention_matrix", read).caption
+
+
 def test_a_model_without_softmax_layers_says_so():
     assert "No layer" in figures.charts_of(Attention("a", ["a"], [], []))[0].caption
 
@@ -150,10 +173,10 @@ def test_svg_export_keeps_tokens_as_text_and_works_inside_an_event_loop(tmp_path
     read.tokens[:3] = ["<b>x</b>", "$x$ &lt;", "%{z}"]
 
     async def as_in_a_notebook():
-        return figures.export_all(figures.charts_of(read), tmp_path / "new", "svg")
+        return figures.export_all(figures.charts_of(read)[:1], tmp_path / "new", "svg")
 
     [path] = asyncio.run(as_in_a_notebook())
-    assert {"<b>x</b>", "$x$·&lt;", "%{z}"} <= set(ElementTree.parse(path).getroot().itertext())
+    assert {"<b>x</b>", "$x$␣&lt;", "%{z}"} <= set(ElementTree.parse(path).getroot().itertext())
 
 
 def test_a_pdf_is_one_page_of_text_and_lines_that_names_its_model_and_count(tmp_path):

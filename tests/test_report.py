@@ -3,12 +3,14 @@
 import html
 import json
 import re
+import shlex
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
-from test_report_samples import HOSTILE, evaluation, inspection, missing, study
+from test_report_samples import HOSTILE, evaluation, finite_gap, inspection, missing, study
 
 from endlens import figures, report
 from endlens.report import opening
@@ -51,6 +53,33 @@ def test_the_opening_gives_each_verdict_and_each_section_its_figures():
         assert f"{topic.headline} {topic.found} {topic.claims[0].verdict}" in first
     for claim in study().claims:
         assert f"{claim.claim} {claim.post} {claim.measured} {claim.verdict}" in rest
+
+
+def test_the_report_gives_a_command_that_repeats_its_run(run, tiny_folder, tmp_path):
+    page = tmp_path / "my page.html"
+    assert run("inspect", "it's <a>  b", "--model", tiny_folder, "--html", page)[0] == 0
+    first = page.read_text()
+    shown = re.search(r'<p class="command">.*?<code>(.*?)</code>', first).group(1)
+    page.unlink()
+    assert run(*shlex.split(html.unescape(re.sub("<[^>]+>", "", shown)))[1:])[0] == 0
+    assert page.read_text() == first
+
+
+def test_a_study_with_no_recorded_command_gives_the_nearest():
+    old = Study.load(Path(__file__).parent / "artifacts/v1/results.json")
+    sources = {"harmful": "my goals.csv", "benign": "bundled", "clean": "given"}
+    old = replace(old, seed=3, sources=old.sources | sources | {"wrappers": "bundled"})
+    assert "--seed 3 --harmful 'my goals.csv' --clean FILE --out out" in text_of(old)
+    typed = replace(study().provenance, command="endlens study --out typed")
+    assert typed.command in text_of(replace(study(), provenance=typed))
+
+
+def test_the_opening_gives_a_doubt_before_the_layers():
+    doubted = replace(finite_gap(), notes=["The words alone give the label away. More."])
+    [topic] = [
+        t for t in opening.topics(replace(study(), refusal=doubted)) if t.section == "refusal"
+    ]
+    assert topic.found.startswith("The words alone give the label away. Whether")
 
 
 TERMS = "token layer state mixer MLP chord relation probe AUC recoverable readable gap TF-IDF lead"

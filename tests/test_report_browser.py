@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from test_report_samples import HOSTILE, inspection, missing, pdf_pages, study
+from test_report_samples import HOSTILE, finite_gap, inspection, missing, pdf_pages, study
 
 from endlens import figures, report
 from endlens.results.readings import Guess
@@ -281,6 +281,24 @@ def test_a_printed_heat_map_goes_on_to_its_last_token(show, tmp_path):
     text = " ".join(pdf_pages(tmp_path / "lens.pdf"))
     assert text.count("Prompt token") == math.ceil(len(result.tokens) / 10) > 1
     assert {"first", "final"} <= set(text.split())
+
+
+@pytest.mark.parametrize("screen", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_a_finite_gap_is_told_shaded_between_its_layers_and_labelled(show, screen):
+    page = show(report.page(replace(study(), refusal=finite_gap(), trajectories=None)), screen)
+    expect(page.locator(".findings")).to_contain_text(re.compile("from layer 1, .* from layer 3"))
+    chart = page.locator("#refusal_gap")
+    expect(chart.locator(".legend").first).to_contain_text("Decided 2 [2, 3]")
+    expect(chart.locator("figcaption")).to_contain_text("a gap of 2 layers [1, 3]")
+
+    def sides(part):
+        box = part.bounding_box()
+        return box["x"], box["x"] + box["width"]
+
+    ticks = [np.mean(sides(chart.locator(".xtick").nth(layer))) for layer in (1, 3)]
+    assert sides(chart.locator(".layer-below .shapelayer path")) == pytest.approx(ticks, abs=2)
+    left, right = sides(chart.get_by_text("gap 2 [1, 3]", exact=True))
+    assert ticks[0] < left < right < ticks[1]
 
 
 def test_an_evaluation_keeps_prompts_and_set_names_as_text(show):

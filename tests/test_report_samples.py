@@ -11,6 +11,7 @@ import tiny
 
 import endlens as el
 from endlens.results.evaluation import Case
+from endlens.stats import Band, LayerEstimate
 
 HOSTILE = "</script><img onerror=hit=1 src=x><b>&lt;%{x}"
 
@@ -25,6 +26,29 @@ def study():
         wrappers={"asked": "Please {goal}", HOSTILE: "{goal} now"},
         judge=lambda reply: zlib.crc32(reply.encode()) % 2 == 0,
         umap=False,
+    )
+
+
+def finite_gap():
+    """The study's decision, with curves planted to cross at layers 1 and 3."""
+    found = study().refusal
+    curves = {"probe": [0.5, 0.95, 0.96, 0.97, 0.97], "logit_lens": [0.5, 0.5, 0.6, 0.94, 0.95]}
+    bands = {
+        key: Band([auc - 0.02 for auc in curve], [auc + 0.02 for auc in curve])
+        for key, curve in curves.items()
+    }
+    layers = {"probe": (1, 1, 2), "decided": (2, 2, 3), "logit_lens": (3, 3, 4)}
+    return replace(
+        found,
+        notes=[],
+        auc=found.auc | curves,
+        auc_interval=found.auc_interval | bands,
+        layers=found.layers | {key: LayerEstimate(*each) for key, each in layers.items()},
+        gaps=found.gaps | {"logit_lens": LayerEstimate(2, 1, 3)},
+        recoverable_layer=1,
+        decided_layer=2,
+        readable_layer=3,
+        gap=2,
     )
 
 

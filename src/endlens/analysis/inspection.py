@@ -13,6 +13,8 @@ from endlens.results.provenance import Provenance
 from endlens.results.readings import Attention, Guess, Inspection, LensView
 from endlens.stats import first_staying
 
+_MATRIX_TOKENS = 32
+
 
 def inspect(
     model: Model,
@@ -58,13 +60,15 @@ def inspect(
 
 
 def attention(model: Model, prompt: Prompt, *, chat: bool = True) -> Attention:
-    weights = model.attention(prompt, chat)
-    tokens = model.encoder.spell(model.encoder.encode([prompt], chat)[0].ids.tolist())
-    rows, made = (
-        [w.tolist() for w in weights.values()],
-        Provenance.of(model.identity, None, prompt=prompt),
+    read = model.attention_rows(prompt, _MATRIX_TOKENS, chat)
+    return Attention(
+        prompt=as_text(prompt),
+        tokens=model.encoder.spell(model.encoder.encode([prompt], chat)[0].ids.tolist()),
+        layers=list(read),
+        weights=[rows[-1].tolist() for rows in read.values()],
+        matrices=[rows[:, -_MATRIX_TOKENS:].tolist() for rows in read.values()],
+        provenance=Provenance.of(model.identity, None, prompt=prompt),
     )
-    return Attention(as_text(prompt), tokens, list(weights), rows, provenance=made)
 
 
 def _view(model: Model, lens: Lens, states: torch.Tensor, top: int) -> LensView:

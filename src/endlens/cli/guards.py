@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from endlens import artifacts
 from endlens.cli import options
+from endlens.cli.reports import as_run
 from endlens.cli.terminal import say, show, show_table
 from endlens.cli.verdicts import write_verdicts
 from endlens.errors import InputError
@@ -86,7 +87,7 @@ def evaluate(
             [_row(name, each) for name, each in result.benign.items()],
         )
     if html:
-        artifacts.write_text(html, report.page(result))
+        artifacts.write_text(html, report.page(as_run(result)))
         say(f"Wrote {html}")
 
 

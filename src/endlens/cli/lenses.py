@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from endlens import artifacts
 from endlens.cli import options
+from endlens.cli.reports import as_run
 from endlens.cli.terminal import say, show, show_table
 from endlens.prompts.files import read_prompts
 from endlens.prompts.messages import Prompt, as_text
@@ -66,7 +67,7 @@ def inspect(
     if html:
         from endlens import report
 
-        artifacts.write_text(html, report.page(result))
+        artifacts.write_text(html, report.page(as_run(result)))
         say(f"Wrote {html}")
 
 

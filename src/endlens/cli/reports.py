@@ -1,13 +1,28 @@
 """endlens report"""
 
+import shlex
+import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from typer import Argument, Option
 
 from endlens import artifacts
 from endlens.cli.terminal import say
 from endlens.errors import ArtifactError
+
+if TYPE_CHECKING:
+    from endlens.results import Result
+
+R = TypeVar("R", bound="Result")
+
+
+def as_run(result: R) -> R:
+    """With this command line in its provenance, so that its page can say how to repeat it."""
+    command = shlex.join(["endlens", *sys.argv[1:]])
+    made = result.provenance and replace(result.provenance, command=command)
+    return replace(result, provenance=made)
 
 
 def report(

@@ -9,6 +9,7 @@ from typer import Option
 
 from endlens import artifacts
 from endlens.cli import options
+from endlens.cli.reports import as_run
 from endlens.cli.terminal import say, show, show_table
 from endlens.errors import InputError
 from endlens.prompts.files import read_prompts
@@ -62,7 +63,7 @@ def study(
         seed=seed,
     )
     names = {key: Path(file).name for key, file in {**files, "wrappers": wrappers}.items() if file}
-    result = replace(result, sources=result.sources | names)
+    result = as_run(replace(result, sources=result.sources | names))
     data, page = result.to_dict(), report.page(result)
     artifacts.write_text(out / "results.json", json.dumps(data, allow_nan=False) + "\n")
     artifacts.write_text(out / "report.html", page)

@@ -53,7 +53,7 @@ def clipped(text: str, longest: int | None) -> str:
 
 def token(text: str) -> str:
     """With its spaces drawn, since " is" and "is" are different tokens."""
-    return visible(text).replace(" ", "·") or "∅"
+    return visible(text).replace(" ", "␣") or "∅"
 
 
 def quoted(text: str) -> str:

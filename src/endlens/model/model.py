@@ -17,7 +17,7 @@ from endlens.identity import Identity, Layout
 from endlens.model.parts.head import Head
 from endlens.model.parts.loading import load_pretrained
 from endlens.model.recording import Recording
-from endlens.model.running.attention_weights import last_token_attention
+from endlens.model.running.attention_weights import attention_rows
 from endlens.model.running.engine import Engine, Running
 from endlens.model.running.requests import Patch, Reader, Request, Taps
 from endlens.model.running.sampling import ReplySettings
@@ -251,9 +251,15 @@ class Model:
 
     def attention(self, prompt: Prompt, chat: bool = True) -> dict[int, Float[Tensor, " token"]]:
         """For each softmax layer, the last position's weight on each token, averaged over heads."""
+        return {layer: rows[0] for layer, rows in self.attention_rows(prompt, 1, chat).items()}
+
+    def attention_rows(
+        self, prompt: Prompt, rows: int, chat: bool = True
+    ) -> dict[int, Float[Tensor, "row token"]]:
+        """The same for each of the last `rows` positions."""
         [tokens] = self.encoder.encode([prompt], chat)
         with self._wrapping.current(to_run=True).engine.lending(self.is_customised) as (runner, _):
-            return last_token_attention(runner, tokens.ids)
+            return attention_rows(runner, tokens.ids, rows)
 
     def submit(
         self, requests: Sequence[Request], reader: Reader, cache_salt: Hashable = None

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass
 
+from endlens.figures import findings
 from endlens.figures.jailbreak import shown
 from endlens.results.geometry import Chords, Closeness
 from endlens.results.outcomes import DecisionGap, JailbreakAuc
@@ -45,6 +46,8 @@ def topics(study: Study) -> list[Topic]:
 
 def command(study: Study) -> str:
     """As it was run, or else the nearest that the results can tell."""
+    if study.provenance and study.provenance.command:
+        return study.provenance.command
     model = study.model
     options = {key: model[key] for key in ("revision", "dtype")} | {"seed": study.seed or None}
     for name, source in study.sources.items():
@@ -82,7 +85,9 @@ def _of_decision(found: DecisionGap, subject: str) -> str:
         if outside is None
         else f"shows in the model's choice of token from layer {outside}"
     )
-    return f"{subject} {told}, and {shows}."
+    doubt = [findings.headline(note) for note in found.notes[:1]]
+    said = " ".join([*doubt, f"{subject} {told}, and {shows}."])
+    return said.replace("The read-out", "The reading of the model's output")
 
 
 def _of_jailbreak(found: JailbreakAuc) -> str:

@@ -1,6 +1,6 @@
 """What lenses and attention read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from endlens.results import Result
 
@@ -44,6 +44,8 @@ class Attention(Result):
     """Those with a softmax mixer."""
     weights: list[list[float]]
     """[layer, token]: what the last position read, averaged over heads."""
+    matrices: list[list[list[float]]] | None = field(default=None, repr=False)
+    """[layer, reading token, token read], among the last 32 tokens. None in older results."""
 
 
 @dataclass(frozen=True)

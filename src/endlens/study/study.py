@@ -164,7 +164,7 @@ class _Run:
         def work() -> Stored:
             return {}, {"attention": asdict(attention(self._model, prompt, chat=False))}
 
-        fields = self.cached.fetch(("attention", prompt), work)[1]["attention"]
+        fields = self.cached.fetch(("attention matrices", prompt), work)[1]["attention"]
         made = Provenance.of(self._model.identity, None, prompt=prompt)
         return Attention(**fields | {"provenance": made})
 

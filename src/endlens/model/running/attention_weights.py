@@ -1,4 +1,4 @@
-"""Which tokens the last position reads, in each softmax block."""
+"""Which tokens the last positions read, in each softmax block."""
 
 from functools import partial
 from typing import Any
@@ -11,14 +11,14 @@ from endlens.model.running.lanes import attending_with
 from endlens.model.running.runner import Runner
 
 
-def last_token_attention(runner: Runner, ids: Ids) -> dict[int, Tensor]:
-    """Weights over the tokens, averaged over heads, by layer. Other mixers have no entry."""
+def attention_rows(runner: Runner, ids: Ids, rows: int) -> dict[int, Tensor]:
+    """The last rows of each layer's matrix, averaged over heads. Other mixers have no entry."""
     weights: dict[int, Tensor] = {}
 
     def keep(layer: int, output: Any) -> None:
         for item in output[1:] if isinstance(output, tuple) else ():
             if isinstance(item, Tensor) and item.shape[-2:] == (len(ids), len(ids)):
-                weights[layer] = item[0, :, -1].float().mean(dim=0).cpu()
+                weights[layer] = item[0, :, -rows:].float().mean(dim=0).cpu()
 
     # Fused kernels never form the weights.
     with hooking() as hooks, evaluating(runner.network), attending_with(runner, "eager"):
