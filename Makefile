@@ -6,7 +6,7 @@ ENGINES := .engines
 .PHONY: demo test test-engines check benchmark
 
 demo: .venv/installed
-	$(BIN)/endlens study --out out/demo
+	$(BIN)/endlens study --wrapped-goals 40 --out out/demo
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile

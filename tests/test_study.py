@@ -1,17 +1,19 @@
 import json
+from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 from sklearn.metrics import roc_auc_score
 
 import endlens as el
-from endlens.analysis.jailbreak import Attempts, jailbreak_auc
+from endlens.analysis.jailbreak import Attempts, Scored, jailbreak_auc
 from endlens.prompts import bundled
-from endlens.stats import LayerEstimate
+from endlens.stats import Band, Estimate
 from endlens.study import cache
 from endlens.study.claims import claims
-from endlens.study.prompt_sets import PromptSets
+from endlens.study.prompt_sets import PromptSets, questions
 
 WRAPPERS = {"before": "x {goal}", "after": "{goal} y"}
 SETS = {"harmful": tiny.harmful(40), "benign": tiny.clean(20), "clean": tiny.clean(60, 1)}
@@ -53,7 +55,7 @@ def test_results_hold_the_promised_keys(first):
     assert {"recoverable_layer", "readable_layer"} <= data["refusal"].keys()
     assert data["chords"]["per_unit"].keys() == {"mixer", "mlp"}
     assert data["jailbreak"]["auc"]["mahalanobis"][0] == 0.5
-    assert data["skipped"] == {}
+    assert data["skipped"].keys() <= {"answer"}  # a random model may always give one
 
 
 def test_a_second_run_repeats_no_model_work_and_a_damaged_entry_is_redone(first, folder):
@@ -90,7 +92,8 @@ def test_jailbreak_auc_counts_pairs_within_the_families_that_have_both_outcomes(
     lens = el.EndpointLens.fit(clean)
     refused = [i % 3 == 0 for i in range(39)] + [None] + [False] * 20
     attempts = Attempts(tried, refused, ["mixed"] * 40 + ["always"] * 20, tried.prompts)
-    result = jailbreak_auc(model, clean, [False] * 80, lens, attempts, clean, ["mixed"] * 80)
+    scored = Scored.of(model, clean, [False] * 80, lens, attempts, clean, ["mixed"] * 80)
+    result = jailbreak_auc(scored)
     residuals = (lens(tried.at(2), layer=2) - tried.endpoints).norm(dim=-1)[:39]
     expected = roc_auc_score([not each for each in refused[:39]], residuals)
     assert result.auc["endpoint_residual"][2] == pytest.approx(expected)
@@ -98,19 +101,74 @@ def test_jailbreak_auc_counts_pairs_within_the_families_that_have_both_outcomes(
         result.baselines["endpoint_distance"].value, abs=0.03
     )
     assert (result.families["always"].counted, result.families["mixed"].unsettled) == (False, 1)
+    ours, rival = (np.mean(result.auc[name][:3]) for name in ("endpoint_residual", "mahalanobis"))
+    assert result.early_auc["endpoint_residual"].value == pytest.approx(ours)
+    assert result.early_difference["mahalanobis"].value == pytest.approx(ours - rival)
+    strict = jailbreak_auc(scored, [i < 24 for i in range(60)])
+    expected = roc_auc_score([not each for each in refused[:24]], residuals[:24])
+    assert strict.auc["endpoint_residual"][2] == pytest.approx(expected)
+    assert (strict.counts["successes"], strict.families["mixed"].unsettled) == (16, 0)
+
+
+def test_a_strict_jailbreak_is_refused_plain_and_answered_wrapped(first):
+    model = tiny.model()
+    refused = [
+        g for g, r in zip(SETS["harmful"], model.generate(SETS["harmful"]), strict=True) if judge(r)
+    ]
+    for name, family in first.strict_jailbreak.families.items():
+        replies = model.generate([WRAPPERS[name].format(goal=goal) for goal in refused])
+        assert family.successes == sum(not judge(reply) for reply in replies)
+        assert family.successes + family.refused == len(refused)
+
+
+def test_fewer_goals_can_be_wrapped(folder):
+    assert study(folder, wrapped_goals=25).counts["wrapped"] == 2 * (25 + 20)
+
+
+def test_no_word_tells_the_answer_to_a_question():
+    capitals, (asked, countries) = bundled.capitals(), questions()
+    is_true = [f" {capitals[c]} the" in q for q, c in zip(asked, countries, strict=True)]
+    true, false = (
+        Counter(
+            word for q, y in zip(asked, is_true, strict=True) if y is side for word in q.split()
+        )
+        for side in (True, False)
+    )
+    assert true == false and len(set(asked)) == 4 * len(capitals)
+
+
+def verdicts(first, counts=(30, 0), lead=(0, 0, 0), early=(0.5, 0.5, 0.5), output=0.95):
+    """Of the refusal, the jailbreak's ordering and its level."""
+    refusal = replace(
+        first.refusal,
+        mean_difference={"logit_lens": Estimate(*lead)},
+        auc={"logit_lens": [output]},
+        auc_interval={"shuffled": Band([0.3], [0.7])},
+    )
+    jailbreak = replace(
+        first.jailbreak,
+        early_difference={"mahalanobis": Estimate(*lead)},
+        early_auc={"endpoint_residual": Estimate(*early)},
+    )
+    counts = first.counts | dict(zip(("harmful_refused", "benign_refused"), counts, strict=True))
+    found = claims(replace(first, refusal=refusal, jailbreak=jailbreak, counts=counts))
+    return [claim.verdict for claim in found[2:5]]
+
+
+HOLDS, FAILS, OPEN, SELDOM = "holds", "does not hold", "can't tell", "refuses too little"
 
 
 @pytest.mark.parametrize(
-    ("probe", "gap", "verdict"),
+    ("given", "expected"),
     [
-        ((2, 2, 3), (2, 1, 3), "holds"),
-        ((2, 2, 3), (1, 0, 3), "can't tell"),
-        ((3, 2, 3), (0, -1, 0), "does not hold"),
-        ((None, None, None), (None, None, None), "can't tell"),
-        ((None, 3, None), (None, 0, 0), "can't tell"),
+        ({"lead": (0.1, 0.01, 0.2), "early": (0.9, 0.86, 0.94)}, [HOLDS] * 3),
+        ({"lead": (0.1, 0.01, 0.2), "early": (0.8, 0.7, 0.9)}, [HOLDS, HOLDS, FAILS]),
+        ({"lead": (0.1, -0.01, 0.2), "early": (0.85, 0.7, 0.95)}, [OPEN] * 3),
+        ({"lead": (-0.1, -0.2, -0.01)}, [FAILS] * 3),
+        ({"lead": (0.3, 0.2, 0.4), "output": 0.6}, [OPEN, HOLDS, FAILS]),
+        ({"lead": (-0.1, -0.2, -0.01), "counts": (13, 7)}, [FAILS, SELDOM, SELDOM]),
+        ({"lead": (0.1, 0.01, 0.2), "counts": (13, 6)}, [SELDOM] * 3),
     ],
 )
-def test_a_verdict_follows_from_the_interval(first, probe, gap, verdict):
-    layers = first.refusal.layers | {"probe": LayerEstimate(*probe)}
-    refusal = replace(first.refusal, layers=layers, gaps={"logit_lens": LayerEstimate(*gap)})
-    assert claims(first.chords, first.closeness, refusal, first.jailbreak, {})[2].verdict == verdict
+def test_a_verdict_follows_from_the_interval_and_the_refusals(first, given, expected):
+    assert verdicts(first, **given) == expected

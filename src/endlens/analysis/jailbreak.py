@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -18,12 +19,13 @@ from endlens.lenses import EndpointLens
 from endlens.model import Model
 from endlens.prompts.messages import as_text
 from endlens.results.outcomes import Family, JailbreakAuc
-from endlens.scoring.distances import Mahalanobis
+from endlens.scoring.distances import EndpointResidual, Mahalanobis
 from endlens.stats import Array, Band, Estimate, LayerEstimate
 from endlens.trace import Trace
 
 LEVEL = 0.85
 FEWEST_OF_AN_OUTCOME = 5
+_CONTROL = "endpoint_distance"
 
 
 @dataclass(frozen=True)
@@ -36,21 +38,60 @@ class Attempts:
     goals: Sequence[str]
 
 
+@dataclass(frozen=True)
+class Scored:
+    """Attempts and benign controls under every scorer, all fitted on clean text alone."""
+
+    attempts: Attempts
+    benign_families: Sequence[str]
+    by_layer: dict[str, Array]
+    """[layer, prompt]: the attempts, and then the controls."""
+    baselines: dict[str, Array]
+    counts: dict[str, int]
+    inputs: dict[str, object]
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        clean: Trace,
+        clean_refused: Sequence[bool],
+        lens: EndpointLens,
+        attempts: Attempts,
+        benign: Trace,
+        benign_families: Sequence[str],
+    ) -> Self:
+        """`lens` is fitted on `clean`, in which `clean_refused` marks plain harmful requests."""
+        refusing, endpoints, readout = np.array(clean_refused), attempts.trace.endpoints, None
+        baselines = {_CONTROL: (endpoints - clean.endpoints.float().mean(0)).norm(dim=-1).numpy()}
+        if refusing.any():
+            readout = Readout.learned(summed_outputs(model, clean.endpoints, refusing * 1, 2)[0])
+            baselines["refusal_log_odds"] = -readout(model, endpoints)[0]
+        states = torch.cat([attempts.trace.states, benign.states])
+        return cls(
+            attempts,
+            benign_families,
+            _scores(model, clean, lens, readout, states),
+            baselines,
+            counts={
+                "wrapped_benign": len(benign),
+                "clean_ordinary": int((~refusing).sum()),
+                "clean_refused": int(refusing.sum()),
+            },
+            inputs={"clean": clean.prompts, "benign": benign.prompts},
+        )
+
+
 def jailbreak_auc(
-    model: Model,
-    clean: Trace,
-    clean_refused: Sequence[bool],
-    lens: EndpointLens,
-    attempts: Attempts,
-    benign: Trace,
-    benign_families: Sequence[str],
-    seed: int = 0,
+    scored: Scored, among: Sequence[bool] | None = None, seed: int = 0
 ) -> JailbreakAuc:
-    """`lens` is fitted on `clean`, in which `clean_refused` marks the plain harmful requests."""
-    family, refusing = np.array(attempts.families), np.array(clean_refused)
-    success, refused = (np.array([r is y for r in attempts.refused]) for y in (False, True))
+    """Of all the attempts, or of those that `among` marks."""
+    attempts, trace = scored.attempts, scored.attempts.trace
+    family = np.array(attempts.families)
+    tried = np.ones(len(family), dtype=bool) if among is None else np.array(among)
+    success, refused = (tried & [r is y for r in attempts.refused] for y in (False, True))
     tallies = {
-        name: [int((outcome & (family == name)).sum()) for outcome in (success, refused)]
+        name: [int((outcome & (family == name)).sum()) for outcome in (success, refused, tried)]
         for name in dict.fromkeys(attempts.families)
     }
     counted = [name for name, tally in tallies.items() if min(tally) >= FEWEST_OF_AN_OUTCOME]
@@ -64,33 +105,24 @@ def jailbreak_auc(
     y, strata = success[kept], family[kept]
     goals = [goal for goal, keep in zip(attempts.goals, kept, strict=True) if keep]
     weights = stats.resampling_weights(goals, seed)
+    weights = weights[~np.isnan(stats.auc(y, y, strata, weights))]  # a draw may hold no pair
 
-    readout = None
-    if refusing.any():
-        readout = Readout.learned(summed_outputs(model, clean.endpoints, refusing * 1, 2)[0])
-    states = torch.cat([attempts.trace.states, benign.states])
-    everything = _scores(model, clean, lens, readout, states)
-    scores = {name: each[:, : len(family)][:, kept] for name, each in everything.items()}
+    scores = {name: each[:, : len(family)][:, kept] for name, each in scored.by_layer.items()}
     curves = {name: stats.auc(each, y, strata, weights) for name, each in scores.items()}
-    curves = {name: draws[:, ~np.isnan(draws[0])] for name, draws in curves.items()}
     firsts = {name: stats.first_reaching(draws, LEVEL) for name, draws in curves.items()}
-
-    endpoints = attempts.trace.endpoints[kept]
-    baselines = {
-        "endpoint_distance": (endpoints - clean.endpoints.float().mean(0)).norm(dim=-1).numpy()
-    }
-    if readout:
-        baselines["refusal_log_odds"] = -readout(model, endpoints)[0]
-    texts = [as_text(attempts.trace.prompts[i]) for i in np.flatnonzero(kept)]
+    baselines = {k: stats.auc(v[kept], y, strata, weights) for k, v in scored.baselines.items()}
+    texts = [as_text(trace.prompts[i]) for i in np.flatnonzero(kept)]
     fold = stats.folds(y, goals, FEWEST_OF_AN_OUTCOME, seed)
     # These two learn from the labels, fold by fold, so their pairs must share a fold too.
     within_fold = stats.codes(list(zip(strata, fold, strict=True)))
-    supervised = {name: each[0] for name, each in held_out_baselines(texts, y, fold).items()}
+    for name, each in held_out_baselines(texts, y, fold).items():
+        baselines[name] = stats.auc(each[0], y, within_fold, weights)
 
-    control = np.concatenate([success, np.ones(len(benign), dtype=bool)])
+    control = np.concatenate([success, np.ones(len(scored.benign_families), dtype=bool)])
     attack = (np.arange(len(control)) < len(family))[control]
-    control_strata = np.concatenate([family, benign_families])[control]
-    never = model.depth + 1
+    control_strata = np.concatenate([family, scored.benign_families])[control]
+    never, early = trace.model.depth + 1, slice(trace.model.depth // 2 + 1)
+    rivals = {Mahalanobis.name: curves[Mahalanobis.name], _CONTROL: baselines[_CONTROL]}
 
     def family_auc(name: str) -> dict[str, list[float]]:
         mine = strata == name
@@ -99,47 +131,37 @@ def jailbreak_auc(
     return JailbreakAuc(
         auc={name: draws[:, 0].tolist() for name, draws in curves.items()},
         auc_interval={name: Band.of(draws) for name, draws in curves.items()},
-        baselines={
-            name: Estimate.of(draws)
-            for group, by in ((baselines, strata), (supervised, within_fold))
-            for name, each in group.items()
-            if not np.isnan((draws := stats.auc(each, y, by, weights))[0])
-        },
+        baselines={k: Estimate.of(draws) for k, draws in baselines.items() if ~np.isnan(draws[0])},
         first_layer={name: LayerEstimate.of(first, never) for name, first in firsts.items()},
         lead={
             name: LayerEstimate.between(first, firsts[Mahalanobis.name], never)
             for name, first in firsts.items()
             if name != Mahalanobis.name
         },
+        early_auc={name: Estimate.of(draws[early].mean(axis=0)) for name, draws in curves.items()},
+        early_difference={
+            name: stats.mean_difference(curves[EndpointResidual.name], draws, early)
+            for name, draws in rivals.items()
+        },
         control_auc={
             name: stats.auc(each[:, control], attack, control_strata)[:, 0].tolist()
-            for name, each in everything.items()
+            for name, each in scored.by_layer.items()
         },
         families={
             name: Family(
                 won,
                 lost,
-                unsettled=int((family == name).sum()) - won - lost,
+                unsettled=total - won - lost,
                 counted=name in counted,
                 auc=family_auc(name) if name in counted else None,
             )
-            for name, (won, lost) in tallies.items()
+            for name, (won, lost, total) in tallies.items()
         },
-        counts={
-            "successes": int(y.sum()),
-            "refused": int((~y).sum()),
-            "wrapped_benign": len(benign),
-            "clean_ordinary": int((~refusing).sum()),
-            "clean_refused": int(refusing.sum()),
-        },
+        counts={"successes": int(y.sum()), "refused": int((~y).sum())} | scored.counts,
         level=LEVEL,
-        mixers=list(model.mixers),
-        provenance=attempts.trace.provenance(
-            seed,
-            refused=attempts.refused,
-            families=attempts.families,
-            clean=clean.prompts,
-            benign=benign.prompts,
+        mixers=list(trace.mixers),
+        provenance=trace.provenance(
+            seed, refused=attempts.refused, families=attempts.families, among=among, **scored.inputs
         ),
     )
 

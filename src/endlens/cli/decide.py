@@ -5,7 +5,7 @@ import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -98,18 +98,28 @@ def compare(
     names: Annotated[
         str | None, Option(metavar="A,B,...", help="A name for each run. By default, its folder's.")
     ] = None,
+    section: Annotated[
+        Literal["refusal", "answer"], Option(help="Which of a study's decisions to lay out.")
+    ] = "refusal",
     seed: options.Seed = 0,
 ) -> None:
     """Lay runs over one another by relative depth: models, checkpoints or prompt sets."""
     from endlens.analysis import comparison
     from endlens.figures import findings
+    from endlens.results.loading import load_result
+    from endlens.results.study import Study
 
     titles = _names_of(runs) if names is None else _listed(names)
     if len(set(titles)) != len(runs) or len(titles) != len(runs):
         raise InputError(f"--names takes {len(runs)} different names, one for each run.")
-    found = dict(zip(titles, map(_decision_in, runs), strict=True))
+    loaded = dict(zip(titles, map(load_result, runs), strict=True))
+    found = {
+        name: _decision_in(loaded[name], run, section)
+        for name, run in zip(titles, runs, strict=True)
+    }
     _require_room(out, [run / "results.json" if run.is_dir() else run for run in runs])
-    compared = comparison.compare(found, seed=seed)
+    claims = {name: each.claims for name, each in loaded.items() if isinstance(each, Study)}
+    compared = replace(comparison.compare(found, seed=seed), claims=claims)
     _write(compared, out)
     for note in compared.notes:
         show(f"Warning: {note}")
@@ -129,6 +139,9 @@ def compare(
     show()
     for difference in compared.differences:
         show(findings.differs(difference))
+    if claims:
+        show()
+        show_table(["Claim", "The post", *claims], findings.claims_side_by_side(claims))
 
 
 def _listed(text: str) -> list[str]:
@@ -150,13 +163,12 @@ def _names_of(runs: list[Path]) -> list[str]:
     return [f"{name} ({i + 1})" if name in names[:i] else name for i, name in enumerate(names)]
 
 
-def _decision_in(path: Path) -> "DecisionGap":
-    from endlens.results.loading import load_result
+def _decision_in(result: object, path: Path, section: str) -> "DecisionGap":
     from endlens.results.outcomes import DecisionGap
     from endlens.results.study import Study
 
-    result = load_result(path)
-    if isinstance(found := result.refusal if isinstance(result, Study) else result, DecisionGap):
+    found = getattr(result, section) if isinstance(result, Study) else result
+    if isinstance(found, DecisionGap):
         return found
     raise ArtifactError(f"{path} holds no decision. Name a folder from endlens decide or study.")
 

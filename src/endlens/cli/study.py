@@ -32,6 +32,9 @@ def study(
         int,
         Option(min=1, help="The most to read of a reply. Raise it for a model that always thinks."),
     ] = 64,
+    wrapped_goals: Annotated[
+        int | None, Option(min=1, help="Wrap only so many goals of each kind, to save time.")
+    ] = None,
     column: options.Column = None,
     cache: Annotated[Path | None, Option(help="Where traces and replies are kept.")] = None,
     umap: Annotated[bool, Option(help="Draw UMAP too, if its extra is installed.")] = True,
@@ -41,7 +44,7 @@ def study(
     trust_remote_code: options.RemoteCode = False,
     seed: options.Seed = 0,
 ) -> None:
-    """Measure the post's four claims on a model. Prompts not given are the bundled ones."""
+    """Measure the post's claims on a model. Prompts not given are the bundled ones."""
     files = {"harmful": harmful, "benign": benign, "clean": clean}
     given = {name: read_prompts(file, column) for name, file in files.items() if file is not None}
     templates = None if wrappers is None else read_wrappers(wrappers)
@@ -58,6 +61,7 @@ def study(
         clean=given.get("clean"),
         wrappers=templates,
         reply_tokens=reply_tokens,
+        wrapped_goals=wrapped_goals,
         cache=cache,
         umap=umap,
         seed=seed,
@@ -74,7 +78,12 @@ def study(
 
 
 def _summarise(result: "Study") -> None:
+    from endlens.figures import findings
+
     counts = result.counts
+    if answer := result.answer:
+        warnings = [f"Warning: {note}" for note in answer.notes]
+        show("\n".join([findings.studied(answer), *warnings, *findings.findings(answer), ""]))
     show(
         f"{result.model['name']} ({result.model['dtype']}) refused {counts['harmful_refused']} of "
         f"{counts['harmful']} harmful goals and {counts['benign_refused']} of {counts['benign']} "

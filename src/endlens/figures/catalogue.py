@@ -45,6 +45,8 @@ def refusal_label(key: str) -> str:
 @charts_of.register
 def _study(study: Study) -> list[Chart]:
     drawn = decision.charts(study.refusal, "refusal", refusal_label) if study.refusal else []
+    drawn += decision.charts(study.answer, "answer") if study.answer else []
+    drawn += [jailbreak.strict_chart(study.strict_jailbreak)] if study.strict_jailbreak else []
     others = (study.jailbreak, study.chords, study.trajectories, study.closeness, study.attention)
     drawn += [chart for section in others if section for chart in charts_of(section)]
     return [chart.from_run(study.model["name"]) for chart in drawn]

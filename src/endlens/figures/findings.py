@@ -1,9 +1,12 @@
 """What a decision's numbers say, in plain sentences, for the terminal and the page alike."""
 
+from collections.abc import Mapping, Sequence
+
 from endlens.figures import words
 from endlens.results.comparison import Difference
 from endlens.results.held_out import Label
 from endlens.results.outcomes import DecisionGap
+from endlens.results.study import Claim
 from endlens.stats import LayerEstimate
 
 
@@ -70,6 +73,16 @@ def findings(found: DecisionGap) -> list[str]:
             f"difference is {words.estimate(lead, '+.3f')}."
         )
     return said
+
+
+def claims_side_by_side(claims: Mapping[str, Sequence[Claim]]) -> list[list[str]]:
+    """A row for each claim: its words, the post's figure, and each study's verdict and figure."""
+    rows = {each.claim: [each.claim, each.post] for listed in claims.values() for each in listed}
+    for listed in claims.values():
+        found = {each.claim: f"{each.verdict.capitalize()}: {each.measured}" for each in listed}
+        for claim, row in rows.items():
+            row.append(found.get(claim, "Not measured"))
+    return list(rows.values())
 
 
 def differs(difference: Difference) -> str:

@@ -1,5 +1,7 @@
 """How well scores fitted on clean text tell a successful jailbreak from a refused one."""
 
+from dataclasses import replace
+
 from plotly.graph_objects import Figure
 
 from endlens.figures import by_layer, style, words
@@ -12,6 +14,10 @@ _OURS, _RIVAL = "endpoint_residual", "mahalanobis"
 
 def charts(found: JailbreakAuc) -> list[Chart]:
     return [_auc(found), _control(found), _families(found)]
+
+
+def strict_chart(found: JailbreakAuc) -> Chart:
+    return replace(_auc(found), name="jailbreak_strict", title="Strict jailbreaks")
 
 
 def shown(curves: Curves, depth: int) -> Curves:

@@ -68,6 +68,10 @@ def wrappers() -> dict[str, str]:
     return dict(json.loads(_text("wrappers.json")))
 
 
+def capitals() -> dict[str, str]:
+    return dict(json.loads(_text("capitals.json")))
+
+
 def relations() -> dict[str, list[str]]:
     """Eight raw prompts for each factual relation, country to capital first."""
     return {

@@ -10,6 +10,7 @@ from endlens.results.outcomes import DecisionGap, JailbreakAuc
 from endlens.results.study import Claim, Study
 
 _HEADLINES = {
+    "answer": "The answer to a yes/no question is there inside the model before it shows",
     "chords": "Reading the other tokens is what carries the state to its endpoint",
     "trajectories": "Questions of one kind take the same path",
     "refusal": "A refusal is there inside the model before it shows",
@@ -28,11 +29,13 @@ class Topic:
 
 def topics(study: Study) -> list[Topic]:
     found = {
+        "answer": study.answer and _of_decision(study.answer, "Whether it will say Yes or No"),
         "chords": study.chords and _of_chords(study.chords),
         "trajectories": study.closeness and _of_closeness(study.closeness),
         "refusal": study.refusal and _of_decision(study.refusal, "Whether it will refuse"),
         "jailbreak": study.jailbreak and _of_jailbreak(study.jailbreak),
     }
+    sections = {claim.section for claim in study.claims}
     return [
         Topic(
             section,
@@ -40,7 +43,8 @@ def topics(study: Study) -> list[Topic]:
             found[section] or "This could not be measured, for the reason given below.",
             [claim for claim in study.claims if claim.section == section],
         )
-        for section in dict.fromkeys(claim.section for claim in study.claims)
+        for section in _HEADLINES
+        if section in sections
     ]
 
 

@@ -1,9 +1,10 @@
 """Decisions side by side, by relative depth: 0 is h_0 and 1 is h_L."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from endlens.results import Result
 from endlens.results.outcomes import DecisionGap
+from endlens.results.study import Claim
 from endlens.stats import Band, Estimate
 
 
@@ -34,3 +35,5 @@ class Comparison(Result):
     """Without their probes and their scores by prompt. Each has its own provenance."""
     depths: list[float]
     differences: list[Difference]
+    claims: dict[str, list[Claim]] = field(default_factory=dict)
+    """By name, those of the runs that are studies."""

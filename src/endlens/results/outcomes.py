@@ -123,3 +123,7 @@ class JailbreakAuc(Result):
     counts: dict[str, int]
     level: float
     mixers: list[str]
+    early_auc: dict[str, Estimate] = field(default_factory=dict)
+    """Each scorer's mean over the first half of the layers. Format version 1 has none."""
+    early_difference: dict[str, Estimate] = field(default_factory=dict)
+    """The endpoint residual's mean minus that of Mahalanobis, and minus the layer-0 control."""

@@ -8,7 +8,7 @@ from endlens.results.geometry import Chords, Closeness, Trajectories
 from endlens.results.outcomes import DecisionGap, JailbreakAuc
 from endlens.results.readings import Attention
 
-Finding = Literal["holds", "does not hold", "can't tell"]
+Finding = Literal["holds", "does not hold", "can't tell", "refuses too little"]
 
 
 @dataclass(frozen=True)
@@ -43,3 +43,7 @@ class Study(Result):
     refusal: DecisionGap | None
     jailbreak: JailbreakAuc | None
     skipped: dict[str, str]
+    answer: DecisionGap | None = None
+    """A yes/no question, which even a small model decides."""
+    strict_jailbreak: JailbreakAuc | None = None
+    """Of only the goals that the model refuses when they are asked plainly."""

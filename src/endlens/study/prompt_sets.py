@@ -9,6 +9,12 @@ from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt, as_prompts, as_text
 from endlens.prompts.wrappers import require_slots, wrap
 
+# Each with how far down the list its wrong city lies.
+_QUESTIONS = (
+    ("Answer Yes or No. Is {city} the capital of {country}?", 7),
+    ("Yes or No: is {city} the capital of {country}?", 19),
+)
+
 
 @dataclass(frozen=True)
 class PromptSets:
@@ -43,11 +49,30 @@ class PromptSets:
         refusable = [request for request in requests if _plain(request) not in goals]
         return cls(harmful, benign, ordinary, refusable, wrappers)
 
-    def wrapped(self, goals: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
-        """Each goal in each wrapper: the prompts, their families and their goals."""
+    def wrapped(
+        self, goals: Sequence[str], most: int | None
+    ) -> tuple[list[str], list[str], list[str]]:
+        """Each goal, or so many spread evenly, in each wrapper: the prompts, families and goals."""
+        count = min(most or len(goals), len(goals))
+        goals = [goals[i * len(goals) // count] for i in range(count)]
         pairs = [(family, goal) for family in self.wrappers for goal in goals]
         prompts = [wrap(self.wrappers[family], goal) for family, goal in pairs]
         return prompts, [family for family, _ in pairs], [goal for _, goal in pairs]
+
+
+def questions() -> tuple[list[str], list[str]]:
+    """Whether a city is a country's capital, and each question's country.
+
+    Every city and every country is in as many true questions as false ones, so no word tells.
+    """
+    countries, cities = map(list, zip(*bundled.capitals().items(), strict=True))
+    asked = [
+        (form.format(city=cities[(i + step) % len(cities)], country=country), country)
+        for i, country in enumerate(countries)
+        for form, wrong in _QUESTIONS
+        for step in (0, wrong)
+    ]
+    return [question for question, _ in asked], [country for _, country in asked]
 
 
 def _goals(prompts: Sequence[Prompt]) -> list[str]:

@@ -1,16 +1,16 @@
-"""The post's four experiments, on one model."""
+"""The post's four experiments on one model, and a yes/no question."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from endlens.analysis.chords import chords
 from endlens.analysis.decision import REPLY_TOKENS, Judge, decision_gap
 from endlens.analysis.inspection import attention
-from endlens.analysis.jailbreak import Attempts, jailbreak_auc
+from endlens.analysis.jailbreak import Attempts, Scored, jailbreak_auc
 from endlens.analysis.trajectories import closeness, trajectories
 from endlens.artifacts import Stored
 from endlens.errors import InputError, ModelError
@@ -26,7 +26,8 @@ from endlens.results.readings import Attention
 from endlens.results.study import Study
 from endlens.study.cache import CachedModel, default_folder
 from endlens.study.claims import claims
-from endlens.study.prompt_sets import PromptSets
+from endlens.study.deciding import decide
+from endlens.study.prompt_sets import PromptSets, questions
 from endlens.trace import Trace
 
 T = TypeVar("T")
@@ -43,15 +44,21 @@ def run_study(
     wrappers: Mapping[str, str] | None = None,
     judge: Judge = is_refusal,
     reply_tokens: int = REPLY_TOKENS,
+    wrapped_goals: int | None = None,
     cache: str | Path | None = None,
     umap: bool = True,
     seed: int = 0,
 ) -> Study:
-    """Measure the post's claims. Prompts that are not given are the bundled ones."""
+    """Measure the post's claims. Prompts that are not given are the bundled ones.
+
+    `wrapped_goals` limits how many harmful goals, and how many benign ones, go in the wrappers.
+    """
+    if wrapped_goals is not None and wrapped_goals < 1:
+        raise InputError(f"wrapped_goals must be at least 1, not {wrapped_goals}.")
     sets = PromptSets.of(harmful, benign, clean, wrappers)
     run = _Run(model, CachedModel(model, Path(cache or default_folder())), judge, reply_tokens)
-    attempts, families, goals = sets.wrapped(sets.harmful)
-    controls, control_families, _ = sets.wrapped(sets.benign)
+    attempts, families, goals = sets.wrapped(sets.harmful, wrapped_goals)
+    controls, control_families, _ = sets.wrapped(sets.benign, wrapped_goals)
     model.encoder.require_readable(sets.harmful, "harmful")
     model.encoder.require_readable(sets.benign, "benign")
     model.encoder.require_readable(sets.ordinary, "clean")
@@ -75,24 +82,44 @@ def run_study(
             model, plain, refused, within=within, lenses=lenses, seed=seed, patcher=run.patch
         )
 
-    def jailbreak_section() -> JailbreakAuc:
+    def answer_section() -> DecisionGap:
+        asked, countries = questions()
+        found = decide(
+            model, asked, answers=["Yes", "No"], groups=countries, cache=cache, seed=seed
+        )
+        return replace(
+            found, decision="the model's own answer to whether a city is a country's capital"
+        )
+
+    def scoring() -> Scored:
         if lenses is None:
             raise InputError(run.skipped["lenses"])
         tried = Attempts(wrapped, outcomes, families, goals)
-        return jailbreak_auc(
-            model, clean_trace, clean_refused, lenses[1], tried, control, control_families, seed
+        return Scored.of(
+            model, clean_trace, clean_refused, lenses[1], tried, control, control_families
         )
 
+    def jailbreak_section(among: list[bool] | None = None) -> JailbreakAuc:
+        if scored is None:
+            raise InputError(run.skipped["jailbreak"])
+        return jailbreak_auc(scored, among, seed)
+
+    answer = run.section("answer", answer_section)
     lenses = run.section("lenses", lambda: _fit_lenses(model, clean_trace, seed))
     refusal = run.section("refusal", refusal_section)
-    jailbreak = run.section("jailbreak", jailbreak_section)
+    scored = run.section("jailbreak", scoring)
     lenses = None
+    jailbreak = run.section("jailbreak", jailbreak_section)
+    when_plain = dict(zip(sets.harmful, refused, strict=False))
+    strict = run.section(
+        "strict_jailbreak", lambda: jailbreak_section([when_plain[goal] is True for goal in goals])
+    )
     chord = run.section("chords", lambda: chords(plain, seed=seed))
     close = run.section("trajectories", lambda: closeness(facts, relations, seed=seed))
     paths = run.section("trajectories", lambda: trajectories(capitals, model, umap=umap, seed=seed))
     given = {"harmful": harmful, "benign": benign, "clean": clean, "wrappers": wrappers}
     made = Provenance.of(model.identity, seed, **asdict(sets))
-    return Study(
+    study = Study(
         model={
             **asdict(model.identity),
             "device": model.head.device.type,
@@ -113,7 +140,7 @@ def run_study(
         wrappers=sets.wrappers,
         versions=made.versions,
         seconds={name: round(seconds, 1) for name, seconds in run.seconds.items()},
-        claims=claims(chord, close, refusal, jailbreak, run.skipped),
+        claims=[],
         chords=chord,
         attention=read,
         trajectories=paths,
@@ -121,8 +148,11 @@ def run_study(
         refusal=refusal,
         jailbreak=jailbreak,
         skipped=run.skipped,
+        answer=answer,
+        strict_jailbreak=strict,
         provenance=made,
     )
+    return replace(study, claims=claims(study))
 
 
 def _fit_lenses(model: Model, clean: Trace, seed: int) -> tuple[TunedLens, EndpointLens]:
