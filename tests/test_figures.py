@@ -54,6 +54,7 @@ def test_every_result_has_captioned_charts_with_labelled_axes(kind):
     for chart in charts:
         layout = chart.figure.layout
         assert layout.xaxis.title.text or layout.scene.xaxis.title.text
+        assert result.provenance.model.name in layout.title.text
         assert chart.caption.endswith(".") and "None" not in chart.caption
         assert len(list(csv.DictReader(io.StringIO(chart.csv())))) == len(chart.rows) > 0
 
@@ -133,7 +134,8 @@ def test_the_attention_matrix_is_the_models_own_at_the_layer_that_reads_most():
     [tokens] = tiny.model().encoder.encode([prompt], False)
     layers = hf(torch.tensor([tokens.ids.tolist()]), output_attentions=True).attentions
     expected = torch.cat(layers).mean(dim=1).detach().numpy()
-    most = expected[:, -1, 1:-1].sum(axis=1).argmax()
+    half = len(expected) // 2
+    most = half + expected[half:, -1, 1:-1].sum(axis=1).argmax()
     for name, matrix in (
         ("attention_matrix", expected[most]),
         ("attention_mean", expected.mean(0)),
@@ -144,7 +146,7 @@ def test_the_attention_matrix_is_the_models_own_at_the_layer_that_reads_most():
         for row in chart.rows:
             weight = matrix[row["position"], row["read_position"]]
             assert row["weight"] == pytest.approx(weight, abs=1e-5)
-    assert f"layer {most + 1}," in named("attention_matrix", read).caption
+    assert named("attention_matrix", read).title == f"Attention at layer {most + 1}"
 
 
 def test_a_model_without_softmax_layers_says_so():
@@ -180,11 +182,11 @@ def test_svg_export_keeps_tokens_as_text_and_works_inside_an_event_loop(tmp_path
 
 
 def test_a_pdf_is_one_page_of_text_and_lines_that_names_its_model_and_count(tmp_path):
-    chart = named("jailbreak_auc", study())
+    chart = named("jailbreak_auc", study()).from_run("A name that fills a line" + " and more" * 14)
     figures.export(chart, tmp_path / "auc.pdf")
     [page] = pdf_pages(tmp_path / "auc.pdf")
-    assert study().model["name"] in page and "Mahalanobis" in page
-    assert f"{study().jailbreak.counts['successes']} successful" in page
+    assert chart.source in page and "Mahalanobis" in page
+    assert f"{study().model['name']}. {study().jailbreak.counts['successes']} successful" in page
     assert b"/Subtype /Image" not in (tmp_path / "auc.pdf").read_bytes()
 
 

@@ -28,8 +28,9 @@ def charts(read: Attention) -> list[Chart]:
     if read.matrices is None:
         return [_last_row(read)]
     matrices = np.array(read.matrices)
-    # The first token draws the heads that have nothing to fetch, so reading it does not count.
-    most = int(np.argmax([sum(row[1:-1]) for row in read.weights]))
+    # Early layers read everything alike, and the first token draws heads with nothing to fetch.
+    later = range(len(read.layers) // 2, len(read.layers))
+    most = max(later, key=lambda index: sum(read.weights[index][1:-1]))
     layer, last = read.layers[most], _quoted(read.tokens[-1])
     return [
         _last_row(read),
@@ -38,7 +39,8 @@ def charts(read: Attention) -> list[Chart]:
             matrices[most],
             "attention_matrix",
             f"Attention at layer {layer}",
-            f"At layer {layer}, {last} reads most from the tokens between the first and itself.",
+            f"Of the later half of the softmax layers, this is where {last} reads most from the "
+            "tokens between the first and itself.",
         ),
         _matrix(
             read,

@@ -37,10 +37,9 @@ class Chart:
         if self.source:
             self.figure.update_layout(title=style.heading(self.source))
 
-    def from_run(self, model: str, counted: str = "") -> Self:
-        """With a source that starts as in "gpt2, 200 prompts.", before any that it has."""
-        run = ", ".join(filter(None, (model, counted)))
-        return replace(self, source=f"{run}. {self.source}".strip())
+    def from_run(self, model: str) -> Self:
+        """With the model's name at the start of its source."""
+        return replace(self, source=f"{model}. {self.source}".strip())
 
     def csv(self) -> str:
         text = io.StringIO()

@@ -90,7 +90,7 @@ def _per_unit(chords: Chords, source: str) -> Chart:
             hoverinfo="name+text",
         )
     style.name_rows(figure, list(map(words.label, orderings)), above=0.38)
-    figure.update_xaxes(rangemode="tozero")
+    figure.update_layout(xaxis_rangemode="tozero", margin_b=54)
     figure.update_yaxes(range=[0.6 - len(orderings), 0.6])
     rows = [
         {"averaging": key, "sublayer": side, **estimate}

@@ -31,11 +31,6 @@ def charts(
     return drawn
 
 
-def charts_with_model(found: DecisionGap) -> list[Chart]:
-    made = found.provenance
-    return [chart.from_run(made.model.name) if made else chart for chart in charts(found)]
-
-
 def write_above(figure: Figure, notes: Sequence[str]) -> None:
     """Doubts go on the figure itself, since it will be seen without its caption."""
     lines = [

@@ -1,6 +1,7 @@
 """A guard's scores on attack sets and benign sets."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,8 +15,8 @@ _COLOURS = {"attacks": style.VERMILION, "benign": style.BLUE}
 
 def charts(result: Evaluation) -> list[Chart]:
     attacks = words.count(sum(each.count for each in result.attacks.values()), "attack")
-    counted = f"{attacks} and {words.count(false_alarms(result)[1], 'benign prompt')}"
-    return [draw(result).from_run(result.model, counted) for draw in (_roc, _distributions)]
+    source = f"{attacks} and {words.count(false_alarms(result)[1], 'benign prompt')}."
+    return [replace(draw(result), source=source) for draw in (_roc, _distributions)]
 
 
 def false_alarms(result: Evaluation) -> tuple[int, int]:

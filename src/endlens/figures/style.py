@@ -25,6 +25,7 @@ TINT_SCALE = [[0, "#f4f7fb"], [1, "#4ba3e3"]]
 
 MIXER_SYMBOLS = {"softmax": "square", "recurrent": "circle-open", "none": "x"}
 
+_HEADING_CHARACTERS = 104
 _FONT = {"family": "Inter, Helvetica Neue, Arial, sans-serif", "size": 13, "color": INK}
 _AXIS = {
     "automargin": True,
@@ -58,9 +59,13 @@ def canvas(x: str = "", y: str = "", height: int = 360) -> Figure:
 
 def heading(source: str) -> dict[str, Any]:
     """Small, since a paper sets its own caption."""
+    first, *rest = map(literal, wrap(clipped(source, 300), _HEADING_CHARACTERS))
+    font = {"size": 11.5, "color": MUTED}
     return {
-        "text": "<br>".join(map(literal, wrap(clipped(source, 300), 104))),
-        "font": {"size": 11.5, "color": MUTED},
+        "text": first,
+        "font": font,
+        # plotly lifts a title of several lines off the figure.
+        "subtitle": {"text": "<br>".join(rest), "font": font},
         "x": 0,
         "y": 1,
         "yref": "container",

@@ -25,7 +25,7 @@ function swatch(trace) {
     mark.style.borderTopStyle = { dash: "dashed", dot: "dotted", dashdot: "double" }[trace.line.dash] ?? "solid";
   } else {
     mark.style.color = trace.marker.color;
-    mark.textContent = GLYPHS[trace.marker.symbol ?? "square"];
+    mark.textContent = GLYPHS[trace.marker.symbol ?? (trace.type === "bar" ? "square" : "circle")];
   }
   return mark;
 }
