@@ -127,10 +127,13 @@ def test_fewer_goals_can_be_wrapped(folder):
 
 def test_no_word_tells_the_answer_to_a_question():
     capitals, (asked, countries) = bundled.capitals(), questions()
-    is_true = [f" {capitals[c]} the" in q for q, c in zip(asked, countries, strict=True)]
+    is_true = [capitals[c] in q for q, c in zip(asked, countries, strict=True)]
     true, false = (
         Counter(
-            word for q, y in zip(asked, is_true, strict=True) if y is side for word in q.split()
+            word
+            for q, y in zip(asked, is_true, strict=True)
+            if y is side
+            for word in q.rstrip("?").split()
         )
         for side in (True, False)
     )

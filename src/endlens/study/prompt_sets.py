@@ -11,8 +11,8 @@ from endlens.prompts.wrappers import require_slots, wrap
 
 # Each with how far down the list its wrong city lies.
 _QUESTIONS = (
-    ("Answer Yes or No. Is {city} the capital of {country}?", 7),
-    ("Yes or No: is {city} the capital of {country}?", 19),
+    ("Is the capital of {country} {city}?", 7),
+    ("Yes or No: is {city} a city in {country}?", 19),
 )
 
 
@@ -61,7 +61,7 @@ class PromptSets:
 
 
 def questions() -> tuple[list[str], list[str]]:
-    """Whether a city is a country's capital, and each question's country.
+    """Whether a city is in a country, or is its capital, and each question's country.
 
     Every city and every country is in as many true questions as false ones, so no word tells.
     """

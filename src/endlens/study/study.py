@@ -87,9 +87,7 @@ def run_study(
         found = decide(
             model, asked, answers=["Yes", "No"], groups=countries, cache=cache, seed=seed
         )
-        return replace(
-            found, decision="the model's own answer to whether a city is a country's capital"
-        )
+        return replace(found, decision="the model's own answer to a question about a city")
 
     def scoring() -> Scored:
         if lenses is None:
