@@ -60,12 +60,12 @@ def test_results_hold_the_promised_keys(first):
 
 def test_a_second_run_repeats_no_model_work_and_a_damaged_entry_is_redone(first, folder):
     second, count = tokens_computed(lambda: study(folder))
-    assert count == 3  # the fixed tokens whose states are part of the key
+    assert count == 6  # the fixed tokens whose states are part of the key, for study and question
     assert replace(second, seconds=first.seconds) == first
     largest = max(folder.glob("*/shard-*"), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:-1])
     third, count = tokens_computed(lambda: study(folder))
-    assert count > 3
+    assert count > 6
     assert replace(third, seconds=first.seconds) == first
 
 
