@@ -14,7 +14,7 @@ from endlens.text import spreadsheet_cell
 Curves = Mapping[str, Sequence[float]]
 Row = dict[str, Any]
 
-INTERVALS = "Bands and whiskers are 95% intervals."
+INTERVALS = "With 95% intervals."
 
 # 6.5 inches, a page's text width, at which the lettering is 9 to 10 points.
 _IMAGE_WIDTH, _HEADING_HEIGHT = 624, 64

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from endlens.figures import style, words
 from endlens.figures.by_layer import is_hybrid, layer_ticks
-from endlens.figures.chart import Chart, Row
+from endlens.figures.chart import INTERVALS, Chart, Row
 from endlens.results.geometry import Chords
 
 _COLOURS = {"softmax": style.BLUE, "recurrent": style.SKY, "mlp": style.ORANGE}
@@ -22,7 +22,7 @@ def charts(chords: Chords) -> list[Chart]:
     drawn = [_staircase("staircase", "Distance to the answer", steps, source)]
     if len(steps) > 2:  # the last block's step can dwarf the others
         drawn.append(_staircase("staircase_early", "Before the last block", steps[:-2], source))
-    return [*drawn, _per_unit(chords, f"{source} Whiskers are 95% intervals.")]
+    return [*drawn, _per_unit(chords, f"{source} {INTERVALS}")]
 
 
 def _staircase(name: str, title: str, steps: list[Row], source: str) -> Chart:

@@ -42,7 +42,7 @@ class Result:
         return figures.charts_of(self)[0].figure
 
     def export(self, path: str | Path) -> None:
-        """Write the figure as .svg or .png, or its data as .csv."""
+        """Write the figure as .pdf, .svg or .png, or its data as .csv."""
         from endlens import figures
 
         figures.export(figures.charts_of(self)[0], path)
