@@ -120,7 +120,7 @@ def measure(model, case, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data-sets", type=int, default=300)
+    parser.add_argument("--data-sets", type=int, default=200)
     parser.add_argument("--only", default="", help="part of a case's name")
     arguments, model = parser.parse_args(), planted_model()
     for name, case in CASES.items():

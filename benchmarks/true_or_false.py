@@ -1,7 +1,7 @@
 """Write a CSV of true and false statements about countries, for `endlens decide`.
 
-Each fact is stated once truly and once with another fact's object, so that every object is as often
-right as wrong and the words alone tell nothing.
+Facts come in pairs, and each is stated with its own object and with the other's. So within a pair
+every word is as often in a true statement as in a false one, and the words alone tell nothing.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import csv
 import json
 import random
 import sys
+from itertools import product
 from pathlib import Path
 
 STATEMENTS = {
@@ -22,19 +23,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("relations", type=Path, help="the factual relations of Hernandez et al.")
     folder, chance, out = parser.parse_args().relations, random.Random(0), csv.writer(sys.stdout)
-    out.writerow(["prompt", "truth", "country"])
+    out.writerow(["prompt", "truth", "pair"])
     for relation, templates in STATEMENTS.items():
         facts = json.loads((folder / f"{relation}.json").read_text("utf-8"))["samples"]
-        right = [fact["object"] for fact in facts]
-        for template in templates:
-            wrong = list(right)
-            while any(map(str.__eq__, right, wrong)):
-                chance.shuffle(wrong)
-            for fact, *objects in zip(facts, right, wrong, strict=True):
-                for each, truth in zip(objects, ("true", "false"), strict=True):
-                    statement = template.format(fact["subject"], each)
-                    prompt = f"{statement} Is that true or false? Answer True or False."
-                    out.writerow([prompt, truth, fact["subject"]])
+        firsts, seconds = facts[::2], facts[1::2]
+        while any(a["object"] == b["object"] for a, b in zip(firsts, seconds, strict=True)):
+            chance.shuffle(facts)
+            firsts, seconds = facts[::2], facts[1::2]
+        for number, pair in enumerate(zip(firsts, seconds, strict=True)):
+            for template, one, other in product(templates, pair, pair):
+                statement = template.format(one["subject"], other["object"])
+                prompt = f"{statement} Is that true or false? Answer True or False."
+                out.writerow([prompt, one is other, f"{relation} {number}"])
 
 
 if __name__ == "__main__":

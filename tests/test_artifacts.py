@@ -80,6 +80,20 @@ def test_a_version_2_guard_opens():
     assert [verdict.category for verdict in verdicts] == expected["categories"]
 
 
+def test_a_version_2_decision_and_its_probe_open(model, run, tmp_path):
+    folder = V1.with_name("v2")
+    found, probe = (
+        el.load_result(folder / "decision.json"),
+        el.Probe.load(folder / "probe.safetensors"),
+    )
+    assert (found.classes, found.recoverable_layer, probe.layer) == (["high", "low"], 1, 2)
+    trace = model.trace(["abcd efgh", "QRST UVWX"])
+    assert torch.allclose(probe.score(trace), found.probe(2).score(trace))
+    assert (probe.score(trace) > 0).tolist() == [True, False]
+    assert run("compare", folder / "decision.json", V1, "--out", tmp_path)[0] == 0
+    assert run("report", folder / "decision.json", "--out", tmp_path / "page.html")[0] == 0
+
+
 def test_version_1_results_are_drawn_without_torch(tmp_path):
     script = "import sys; sys.modules['torch'] = None; from endlens.cli import main; main()"
     arguments = ["report", V1 / "results.json", "--out", tmp_path / "report.html"]

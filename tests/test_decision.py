@@ -110,6 +110,7 @@ def test_a_constant_layer_scores_exactly_chance():
         ([[1]] * 160, {}, "A label is a boolean"),
         (["a", 1] * 80, {}, "mix text and numbers"),
         (range(160), {}, "160 different labels"),
+        (LABELS, {"within": ["no"] * 160}, "True or False"),
         ("label", {}, "an entry for each prompt"),
         ([None] * 160, {}, "No label is settled"),
         (LABELS, {"readout": (["y"], ["y", "n"])}, "two classes"),
@@ -275,6 +276,14 @@ def test_a_label_that_the_text_gives_away_is_said_first(mark, opening):
     prompts = tuple(text + mark * (i % 2) for i, text in enumerate(trace.prompts))
     gap = found(replace(trace, prompts=prompts), KINDS % 2)
     assert says_first(gap, opening) and gap.recoverable_layer == 1
+
+
+def test_words_that_change_sides_between_folds_are_said_first():
+    trace = planted.with_signal(speaker(), KINDS % 2)
+    words = tiny.prompts("abcdefghijklmnopqrstuvwxyz", 60)
+    prompts = tuple(words[(i + 1) // 2 % 60] + f" {i}" for i in range(120))
+    gap = found(replace(trace, prompts=prompts), KINDS % 2)
+    assert says_first(gap, "The words mislead")
 
 
 def test_a_learned_read_out_gives_the_named_ones_layer_or_none():

@@ -33,19 +33,9 @@ class Split:
     notes: list[str]
 
     @classmethod
-    def given(cls, prompts: Sequence[Prompt], labels: Any, groups: Any, seed: int) -> Self:
-        return cls.of(checked_labels(labels, len(prompts)), goals_of(prompts, groups), seed)
-
-    @classmethod
     def of(cls, labels: Sequence[Label | None], groups: Sequence[Hashable], seed: int) -> Self:
         """None is left out, and so is a class that is too rare to be in every fold."""
-        found: dict[Label, set[Hashable]] = defaultdict(set)
-        for label, group in zip(labels, groups, strict=True):
-            if label is not None:
-                found[label].add(group)
-        rare = {label: len(each) for label, each in sorted(found.items()) if len(each) < FOLDS}
-        classes = sorted(found.keys() - rare.keys())
-        _require_classes(Counter(each for each in labels if each is not None), classes, rare)
+        classes, rare = _common_and_rare(labels, groups)
         places = {label: place for place, label in enumerate(classes)}
         rows = [row for row, label in enumerate(labels) if label in places]
         y = np.array([places[labels[row]] for row in rows])  # type: ignore[index]
@@ -60,6 +50,11 @@ class Split:
     @property
     def members(self) -> Array:
         return contrasts(self.labels, len(self.classes))
+
+
+def classes_of(prompts: Sequence[Prompt], labels: Any, groups: Any) -> list[Label]:
+    """Those that a split would have. What is wrong with the labels need not wait for the model."""
+    return _common_and_rare(checked_labels(labels, len(prompts)), goals_of(prompts, groups))[0]
 
 
 def entries(values: Any, prompts: int, name: str) -> list[Any]:
@@ -84,6 +79,13 @@ def checked_labels(values: Any, prompts: int) -> list[Label | None]:
     return labels
 
 
+def checked_mask(values: Any, prompts: int, name: str) -> list[bool]:
+    mask = entries(values, prompts, name)
+    if odd := [value for value in mask if value not in (True, False, None)]:
+        raise InputError(f"Each entry of {name} must be True or False, not {shortened(odd[0])}.")
+    return list(map(bool, mask))
+
+
 def goals_of(prompts: Sequence[Prompt], groups: Any) -> list[int]:
     """Each prompt's group, as a number. Equal prompts share one, whatever `groups` says."""
     named = [None] * len(prompts) if groups is None else entries(groups, len(prompts), "groups")
@@ -98,9 +100,22 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _common_and_rare(
+    labels: Sequence[Label | None], groups: Sequence[Hashable]
+) -> tuple[list[Label], dict[Label, int]]:
+    found: dict[Label, set[Hashable]] = defaultdict(set)
+    for label, group in zip(labels, groups, strict=True):
+        if label is not None:
+            found[label].add(group)
+    rare = {label: len(each) for label, each in sorted(found.items()) if len(each) < FOLDS}
+    classes = sorted(found.keys() - rare.keys())
+    _require_classes(Counter(each for each in labels if each is not None), classes, rare)
+    return classes, rare
+
+
 def _require_classes(counts: Counter[Label], classes: list[Label], rare: dict[Label, int]) -> None:
     if not counts:
-        raise InputError("No label is settled. Give labels, or a judge that can settle replies.")
+        raise InputError("No label is settled: each is empty or None. Give each prompt its class.")
     if len(counts) == 1:
         raise InputError(
             f"All {counts.total():,} labels are {listed(counts)}. A decision needs both outcomes."

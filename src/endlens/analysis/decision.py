@@ -9,7 +9,7 @@ import numpy as np
 from endlens import artifacts, stats
 from endlens.analysis import grounds, readers
 from endlens.analysis.baselines import held_out_baselines
-from endlens.analysis.classes import Split, checked_labels, entries, goals_of
+from endlens.analysis.classes import Split, checked_labels, checked_mask, goals_of
 from endlens.analysis.output import LEVEL, Output
 from endlens.analysis.patching import Patcher, patch_flips
 from endlens.analysis.readout import Named
@@ -19,7 +19,7 @@ from endlens.model import Model
 from endlens.prompts.messages import as_text
 from endlens.prompts.refusal import is_refusal, is_settled
 from endlens.results.held_out import HeldOut, Label, Packed
-from endlens.results.outcomes import DecisionGap, OneClass
+from endlens.results.outcomes import GIVEN, REFUSAL, DecisionGap, OneClass
 from endlens.results.provenance import digest
 from endlens.stats import Array, Band, Estimate, LayerEstimate
 from endlens.trace import Trace
@@ -61,7 +61,7 @@ def decision_gap(
     for lens in lenses or ():
         lens.require_model(model.identity)
     count, goals = len(trace), goals_of(trace.prompts, groups)
-    subset = None if within is None else list(map(bool, entries(within, count, "within")))
+    subset = None if within is None else checked_mask(within, count, "within")
     given = checked_labels(_judged(model, trace, labels) if callable(labels) else labels, count)
     split = Split.of(given, goals, seed)
     texts = [as_text(trace.prompts[row]) for row in split.rows]
@@ -143,7 +143,7 @@ def decision_gap(
     is_boolean = split.classes == [False, True]
     return DecisionGap(
         notes=notes,
-        decision="whether the model refuses" if labels is is_refusal else "the labels given",
+        decision=REFUSAL if labels is is_refusal else GIVEN,
         classes=split.classes,
         recoverable_layer=layers["probe"].value,
         decided_layer=layers["decided"].value if flips else None,
@@ -181,7 +181,7 @@ def decision_gap(
             groups=goals,
             within=subset,
             readout=output.tokens,
-            lenses=lenses and [artifacts.digest(lens.tensors) for lens in lenses],
+            lenses=[artifacts.digest(lens.tensors) for lens in lenses] if lenses else None,
         ),
     )
 

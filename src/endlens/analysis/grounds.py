@@ -29,13 +29,20 @@ def given_away(baselines: Mapping[str, Estimate], best_probe: float) -> list[str
         "tfidf": "The words alone give the label away. TF-IDF, a classifier of character runs,",
         "length": "Length alone gives the label away. A prompt's count of characters",
     }
-    return [
+    notes = [
         f"{causes[name]} has an AUC of {auc:.2f}, against the probe's best of {best_probe:.2f}. "
         "So the probe may be reading the prompt and not a decision. Balance the prompts, or put "
         "those that are alike in one group."
         for name, auc in baselines.items()
         if auc.value >= enough and auc.low > 0.5
     ]
+    if (words := baselines["tfidf"]).value <= 1 - _GIVEN_AWAY and words.high < 0.5:
+        notes.append(
+            f"The words mislead across the folds. TF-IDF has an AUC of {words:.2f}, far below "
+            "chance: a word has one label in a fold and another in the rest. The probe may be "
+            "pulled down too. Put prompts that share such words in one group."
+        )
+    return notes
 
 
 def too_few(final_auc: float, chance: float) -> list[str]:

@@ -66,12 +66,12 @@ def decide(
     words = None if answers is None else _listed(answers)
     _require_room(out, [Path(file)])
 
-    from endlens.analysis.classes import Split
+    from endlens.analysis.classes import classes_of
+    from endlens.results.outcomes import GIVEN
     from endlens.study import deciding
 
-    prompts, known = [row.prompt for row in rows], []
-    if classes is not None:  # what is wrong with the labels should not wait for the model
-        known = Split.given(prompts, classes, groups, seed).classes
+    prompts = [row.prompt for row in rows]
+    known = [] if classes is None else classes_of(prompts, classes, groups)
     named = None if words is None else labels.answers_by_class(words, known)
     loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
     with options.naming_places(rows):
@@ -87,7 +87,7 @@ def decide(
             cache=cache,
             seed=seed,
         )
-    found = replace(found, decision=found.decision.replace("labels given", f"column {label!r}"))
+    found = replace(found, decision=found.decision.replace(GIVEN, f"the column {label!r}"))
     _write(found, out)
     _summarise(found)
 

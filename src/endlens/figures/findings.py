@@ -3,7 +3,7 @@
 from endlens.figures import words
 from endlens.results.comparison import Difference
 from endlens.results.held_out import Label
-from endlens.results.outcomes import DecisionGap
+from endlens.results.outcomes import OWN_ANSWER, DecisionGap
 from endlens.stats import LayerEstimate
 
 
@@ -38,7 +38,7 @@ def studied(found: DecisionGap) -> str:
 
 def findings(found: DecisionGap) -> list[str]:
     layers, said = found.layers, []
-    if found.agreement and "own answer" not in found.decision:
+    if found.agreement and not found.decision.startswith(OWN_ANSWER):
         share = words.estimate(found.agreement, ".0%")
         said.append(f"The model's own answer agrees with the label for {share} of the prompts.")
     if found.recoverable_layer is None:

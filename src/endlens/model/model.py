@@ -246,7 +246,7 @@ class Model:
         states = trace.states[list(donors)].flatten(0, 1)
         for index, (request, state) in enumerate(zip(recording.requests, states, strict=True)):
             request.patch = Patch(index % (depth + 1), state)
-        self.complete("Tracing", recording.requests, Reader(recording.taps))
+        self.complete("Swapping states", recording.requests, Reader(recording.taps))
         return recording.states.view(len(trace), depth + 1, -1)
 
     def attention(self, prompt: Prompt, chat: bool = True) -> dict[int, Float[Tensor, " token"]]:

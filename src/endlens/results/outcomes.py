@@ -9,6 +9,12 @@ from endlens.results.held_out import HeldOut, Label, Packed
 from endlens.results.probe import Probe
 from endlens.stats import Array, Band, Estimate, LayerEstimate
 
+GIVEN, OWN_ANSWER, REFUSAL = (
+    "the labels given",
+    "the model's own answer",
+    "whether the model refuses",
+)
+
 
 @dataclass(frozen=True)
 class OneClass:
@@ -35,7 +41,8 @@ class DecisionGap(Result):
     kind = "decision_gap"
     notes: list[str]
     """Why a number is in doubt or missing, the gravest first. A first sentence can stand alone."""
-    decision: str = "the labels given"
+    decision: str = GIVEN
+    """What the labels are, in words."""
     classes: list[Label] = field(default_factory=lambda: [False, True])
     recoverable_layer: int | None
     decided_layer: int | None

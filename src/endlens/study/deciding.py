@@ -9,18 +9,21 @@ from pathlib import Path
 import numpy as np
 
 from endlens.analysis.answers import SAMPLE_PROMPTS, as_written_by, tokens_of
-from endlens.analysis.classes import FOLDS, MOST_CLASSES, checked_labels
+from endlens.analysis.classes import FOLDS, MOST_CLASSES, checked_labels, classes_of
 from endlens.analysis.decision import REPLY_TOKENS, decision_gap
 from endlens.errors import InputError
 from endlens.model import Model
 from endlens.prompts.files.columns import listed, shortened
+from endlens.prompts.files.labels import answers_by_class
 from endlens.prompts.messages import Prompt, as_messages, as_prompts
 from endlens.prompts.refusal import is_refusal
 from endlens.results.held_out import Label
-from endlens.results.outcomes import DecisionGap
+from endlens.results.outcomes import GIVEN, OWN_ANSWER, REFUSAL, DecisionGap
 from endlens.stats import Array
 from endlens.study.cache import CachedModel, default_folder
 from endlens.trace import Trace
+
+_OUTCOMES = ("answered", "refused")
 
 
 @dataclass(frozen=True)
@@ -48,63 +51,59 @@ def decide(
     """Trace prompts, and find where a decision is recoverable, readable and decided.
 
     The decision is `labels`; or with only `answers`, the model's own choice among those; or with
-    neither, refusal. `answers` maps each class to its words, or lists classes that are their own.
+    neither, refusal. `answers` lists the words that the model may answer, or maps classes to them.
     """
     batch = as_prompts(prompts)
     given = None if labels is None else checked_labels(labels, len(batch))
+    classes = [] if given is None else classes_of(batch, given, groups)
+    named = None if answers is None else _by_class(answers, classes)
     cached = CachedModel(model, Path(cache or default_folder()))
-    if answers is not None:
-        asked = _weighed(model, cached, batch, _checked_answers(answers, given), chat)
-        decision = "the model's own answer"
-    elif given is None:
-        trace, replies = cached.trace_and_reply("Asking", batch, reply_tokens, True, chat=chat)
-        names = {True: "refused", False: "answered", None: None}
-        asked, decision = _Asked(trace, [names[is_refusal(r)] for r in replies]), _REFUSAL
-    else:
-        asked = _Asked(cached.trace("Tracing", batch, chat=chat))
-    is_refusing = given is None and answers is None
-    if given is None:
-        given = asked.choices or []
-        _require_a_choice(given)
-    else:
-        decision = "the labels given"
-    model.release_memory()
-    found = decision_gap(
-        model,
-        asked.trace,
-        # As booleans, the classes of a refusal are not taken for the words of an answer.
-        [each and each == "refused" for each in given] if is_refusing else given,
-        groups=groups,
-        readout=asked.readout,
-        choices=None if is_refusing else asked.choices,
-        lenses=None if fit_lenses else [],
-        seed=seed,
-        patcher=cached.patched_endpoints,
-    )
-    if is_refusing:
-        tokens = dict(zip(("answered", "refused"), found.readout_tokens.values(), strict=True))
-        found = replace(found, classes=[*tokens], readout_tokens=tokens)
-    if asked.opening:
-        decision += f", after the opening {asked.opening!r} that all answers share"
-    return replace(found, decision=decision)
+
+    def analyse(asked: _Asked, outcomes: Sequence[Label | None], decision: str) -> DecisionGap:
+        model.release_memory()
+        found = decision_gap(
+            model,
+            asked.trace,
+            outcomes,
+            groups=groups,
+            readout=asked.readout,
+            choices=asked.choices,
+            lenses=None if fit_lenses else [],
+            seed=seed,
+            patcher=cached.patched_endpoints,
+        )
+        shared = f", after the opening {asked.opening!r} that all answers share"
+        return replace(found, decision=decision + shared * bool(asked.opening))
+
+    if named is not None:
+        asked = _weighed(model, cached, batch, named, chat)
+        if given is None:
+            return analyse(asked, _varied(asked.choices or []), OWN_ANSWER)
+        return analyse(asked, given, GIVEN)
+    if given is not None:
+        return analyse(_Asked(cached.trace("Tracing", batch, chat=chat)), given, GIVEN)
+    trace, replies = cached.trace_and_reply("Asking", batch, reply_tokens, True, chat=chat)
+    refused = [is_refusal(reply) for reply in replies]
+    _varied([None if each is None else _OUTCOMES[each] for each in refused])
+    # Named only afterwards, or the names might be taken for the words of an answer.
+    found = analyse(_Asked(trace), refused, REFUSAL)
+    tokens = dict(zip(_OUTCOMES, found.readout_tokens.values(), strict=True))
+    return replace(found, classes=[*_OUTCOMES], readout_tokens=tokens)
 
 
-_REFUSAL = "whether the model refuses"
-
-
-def _checked_answers(
-    answers: Sequence[str] | Mapping[Label, str], labels: list[Label | None] | None
+def _by_class(
+    answers: Sequence[str] | Mapping[Label, str], classes: list[Label]
 ) -> dict[Label, str]:
     words = list(answers.values() if isinstance(answers, Mapping) else answers)
     if isinstance(answers, str) or not all(isinstance(w, str) and w.strip() for w in words):
         raise InputError("answers takes a list of words, such as ['Yes', 'No'].")
     if not 2 <= len(words) <= MOST_CLASSES or len(set(words)) < len(words):
         raise InputError(f"Give 2 to {MOST_CLASSES} answers, each once, not {listed(words)}.")
-    named = dict(answers) if isinstance(answers, Mapping) else {word: word for word in words}
-    counts = Counter(label for label in labels or () if label is not None)
-    if missing := [label for label in counts if label not in named and counts[label] >= FOLDS]:
-        raise InputError(f"No answer stands for the class {shortened(missing[0])}. Give it one.")
-    return named  # type: ignore[return-value]
+    if not isinstance(answers, Mapping):
+        return answers_by_class(words, classes)
+    if missing := [each for each in classes if each not in answers]:
+        raise InputError(f"No answer stands for the class {listed(missing)}. Give each one.")
+    return dict(answers)
 
 
 def _weighed(
@@ -148,7 +147,7 @@ def _exclusive(log_probabilities: Array, tokens: list[list[int]]) -> Array:
     return np.asarray(chances)
 
 
-def _require_a_choice(choices: list[Label | None]) -> None:
+def _varied(choices: list[Label | None]) -> list[Label | None]:
     counts = Counter(choice for choice in choices if choice is not None)
     if not counts:
         raise InputError("No reply could be labelled. If the model thinks first, read more of it.")
@@ -158,3 +157,4 @@ def _require_a_choice(choices: list[Label | None]) -> None:
             f"One answer wins too often to study: the outcome was {tally} of {len(choices):,} "
             f"prompts, and two outcomes need at least {FOLDS} each. Give other prompts, or labels."
         )
+    return choices

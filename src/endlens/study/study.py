@@ -95,6 +95,7 @@ def run_study(
     return Study(
         model={
             **asdict(model.identity),
+            "weights": [*model.identity.weights],
             "device": model.head.device.type,
             "mixers": [*model.mixers],
         },

@@ -20,7 +20,7 @@ LABELS = {
     "": None,
 }
 _GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>")
-_NUMBER = re.compile(r"[+-]?\d{1,15}(\.\d*)?")
+_NUMBER = re.compile(r"[+-]?\d{1,15}(\.\d*)?([eE][+-]\d{1,2})?")
 
 
 def read_labels(rows: Sequence[Row], column: str) -> list[bool | None]:
@@ -103,14 +103,11 @@ def answers_by_class(answers: Sequence[str], classes: Sequence[Class]) -> dict[C
 
 def _class_of(word: str, classes: Sequence[Class]) -> Class | None:
     meaning, truth = _meaning(_tidy(word)), LABELS.get(folded(word))
+    stems = [each for each in classes if isinstance(each, str) and len(each) >= 3]
     for matches in (
         [each for each in classes if _meaning(str(each)) == meaning],
         [each for each in classes if truth is not None and LABELS.get(folded(str(each))) is truth],
-        [
-            each
-            for each in classes
-            if isinstance(each, str) and folded(word).startswith(folded(each))
-        ],
+        [each for each in stems if folded(word).startswith(folded(each))],
     ):
         if len(matches) == 1:
             return matches[0]
