@@ -12,13 +12,15 @@ import tiny
 import endlens as el
 from endlens.results.evaluation import Case
 from endlens.stats import Band, LayerEstimate
+from endlens.study.claims import claims
 
 HOSTILE = "</script><img onerror=hit=1 src=x><b>&lt;%{x}"
 
 
 @cache
 def study():
-    return el.run_study(
+    """A random model gives one answer to every question, so other sections stand in for two."""
+    found = el.run_study(
         tiny.model("qwen3_5_text"),
         harmful=tiny.harmful(24),
         benign=tiny.clean(24),
@@ -27,6 +29,9 @@ def study():
         judge=lambda reply: zlib.crc32(reply.encode()) % 2 == 0,
         umap=False,
     )
+    skipped = {k: v for k, v in found.skipped.items() if k not in ("answer", "strict_jailbreak")}
+    found = replace(found, answer=found.refusal, strict_jailbreak=found.jailbreak, skipped=skipped)
+    return replace(found, claims=claims(found))
 
 
 def finite_gap():

@@ -1,8 +1,6 @@
 """endlens decide and endlens compare"""
 
 import csv
-import shlex
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -11,6 +9,7 @@ from typer import Argument, Option
 
 from endlens import artifacts
 from endlens.cli import options
+from endlens.cli.reports import as_run
 from endlens.cli.terminal import say, show, show_table
 from endlens.errors import ArtifactError, InputError
 from endlens.prompts.files import labels, read_rows
@@ -66,12 +65,12 @@ def decide(
     words = None if answers is None else _listed(answers)
     _require_room(out, [Path(file)])
 
-    from endlens.analysis.classes import Split
+    from endlens.analysis.classes import classes_of
+    from endlens.results.outcomes import GIVEN
     from endlens.study import deciding
 
-    prompts, known = [row.prompt for row in rows], []
-    if classes is not None:  # what is wrong with the labels should not wait for the model
-        known = Split.given(prompts, classes, groups, seed).classes
+    prompts = [row.prompt for row in rows]
+    known = [] if classes is None else classes_of(prompts, classes, groups)
     named = None if words is None else labels.answers_by_class(words, known)
     loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
     with options.naming_places(rows):
@@ -87,7 +86,7 @@ def decide(
             cache=cache,
             seed=seed,
         )
-    found = replace(found, decision=found.decision.replace("labels given", f"column {label!r}"))
+    found = replace(found, decision=found.decision.replace(GIVEN, f"the column {label!r}"))
     _write(found, out)
     _summarise(found)
 
@@ -196,9 +195,7 @@ def _require_room(out: Path, inputs: list[Path]) -> None:
 def _write(result: "DecisionGap | Comparison", out: Path) -> None:
     from endlens import report
 
-    if result.provenance:
-        command = shlex.join(["endlens", *sys.argv[1:]])
-        result = replace(result, provenance=replace(result.provenance, command=command))
+    result = as_run(result)
     page = report.page(result)
     with artifacts.replacing(out / "report.html") as scratch:  # neither file goes in alone
         scratch.write_text(page, encoding="utf-8", newline="")

@@ -120,6 +120,7 @@ def run_study(
     study = Study(
         model={
             **asdict(model.identity),
+            "weights": [*model.identity.weights],
             "device": model.head.device.type,
             "mixers": [*model.mixers],
         },
