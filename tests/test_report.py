@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from test_report_samples import HOSTILE, evaluation, finite_gap, inspection, missing, study
 
+import endlens as el
 from endlens import figures, report
 from endlens.report import opening
 from endlens.results.study import Study
@@ -130,3 +131,17 @@ def test_a_long_prompt_opens_on_its_span():
 
 def test_a_newline_token_can_be_seen():
     assert "Next token\\n" in text_of(replace(inspection(), answer="\n"))
+
+
+def test_compare_sets_the_studies_verdicts_beside_the_post(run, tmp_path):
+    old = replace(study(), claims=study().claims[:4], answer=None)
+    study().save(tmp_path / "new.json")
+    old.save(tmp_path / "old.json")
+    given = [tmp_path / "new.json", tmp_path / "old.json", "--out", tmp_path / "both"]
+    assert run("compare", *given)[0] == 0
+    compared = el.load_result(tmp_path / "both")
+    assert compared.claims == {"new.json": study().claims, "old.json": old.claims}
+    text = text_of(compared)
+    assert text.count("Not measured") == 3 and study().claims[4].post in text
+    code, _, said = run("compare", *given, "--section", "answer")
+    assert code == 4 and "old.json holds no decision" in said

@@ -20,7 +20,7 @@ from endlens.model import Model
 from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt
 from endlens.prompts.refusal import is_refusal
-from endlens.results.outcomes import DecisionGap, JailbreakAuc
+from endlens.results.outcomes import OWN_ANSWER, DecisionGap, JailbreakAuc
 from endlens.results.provenance import Provenance
 from endlens.results.readings import Attention
 from endlens.results.study import Study
@@ -87,7 +87,7 @@ def run_study(
         found = decide(
             model, asked, answers=["Yes", "No"], groups=countries, cache=cache, seed=seed
         )
-        return replace(found, decision="the model's own answer to a question about a city")
+        return replace(found, decision=f"{OWN_ANSWER} to a question about a city")
 
     def scoring() -> Scored:
         if lenses is None:
