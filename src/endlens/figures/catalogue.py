@@ -64,7 +64,8 @@ def refusal_label(key: str) -> str:
 def _study(study: Study) -> list[Chart]:
     drawn = decision.charts(study.refusal, "refusal", refusal_label) if study.refusal else []
     drawn += decision.charts(study.answer, "answer") if study.answer else []
-    drawn += [jailbreak.strict_chart(study.strict_jailbreak)] if study.strict_jailbreak else []
+    if study.jailbreak and study.strict_jailbreak:
+        drawn.append(jailbreak.strict_chart(study.strict_jailbreak))
     others = (study.jailbreak, study.chords, study.trajectories, study.closeness, study.attention)
     return drawn + [chart for section in others if section for chart in _draw(section)]
 
