@@ -91,9 +91,8 @@ def _differences(compared: Comparison, key: str) -> Chart:
 
 
 def _source(compared: Comparison, how: str) -> str:
-    runs = (
-        (f"{run.provenance.model.name.rpartition('/')[2]}, " if run.provenance else "")
-        + words.count(run.prompts, "prompt")
-        for run in compared.runs.values()
-    )
-    return f"{how} {'; '.join(runs)}."
+    runs = compared.runs.values()
+    models = {run.provenance.model.name.rpartition("/")[2]: 0 for run in runs if run.provenance}
+    counts = [f"{run.prompts:,}" for run in runs]
+    counted = counts[0] if len(set(counts)) == 1 else words.listed(counts)
+    return f"{words.listed([*models]) or 'The runs'}, on {counted} prompts. {how}"

@@ -11,7 +11,7 @@ from endlens.results.outcomes import DecisionGap
 from endlens.stats import Band
 
 _MAIN = ("probe", "logit_lens")
-_HEIGHT, _LINE_PIXELS, _LINE_CHARACTERS = 400, 16, 48
+_HEIGHT, _LINE_PIXELS, _LINE_CHARACTERS = 400, 16, 50
 _MOST_CLASSES_DRAWN = 7
 _WARNING = "#9a4200"
 
@@ -50,6 +50,7 @@ def write_above(figure: Figure, notes: Sequence[str]) -> None:
     figure.update_layout(
         height=height + room, yaxis_domain=[bottom, 1 - room / (height + room - 110)]
     )
+    figure.update_annotations({"yref": "y domain"}, {"yref": "paper"})  # they stay with the plot
     figure.add_annotation(
         name="doubts",
         text="<br>".join(lines),
