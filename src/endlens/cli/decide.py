@@ -1,8 +1,6 @@
 """endlens decide and endlens compare"""
 
 import csv
-import shlex
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +9,7 @@ from typer import Argument, Option
 
 from endlens import artifacts
 from endlens.cli import options
+from endlens.cli.reports import as_run
 from endlens.cli.terminal import say, show, show_table
 from endlens.errors import ArtifactError, InputError
 from endlens.prompts.files import labels, read_rows
@@ -184,9 +183,7 @@ def _require_room(out: Path, inputs: list[Path]) -> None:
 def _write(result: "DecisionGap | Comparison", out: Path) -> None:
     from endlens import report
 
-    if result.provenance:
-        command = shlex.join(["endlens", *sys.argv[1:]])
-        result = replace(result, provenance=replace(result.provenance, command=command))
+    result = as_run(result)
     page = report.page(result)
     with artifacts.replacing(out / "report.html") as scratch:  # neither file goes in alone
         scratch.write_text(page, encoding="utf-8", newline="")
