@@ -9,7 +9,7 @@ from endlens.trace import Trace
 Answer = str | int
 """Text, or one token's id."""
 
-SAMPLE_PROMPTS = 32
+SAMPLE_PROMPTS = 8
 _CLEARLY = 10
 
 

@@ -1,8 +1,6 @@
 """When a model makes up its mind: the recoverable, decided and readable layers, with controls."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -91,7 +89,7 @@ def decision_gap(
         for name, scores in held_out_baselines(texts, split.labels, split.fold).items()
     }
     chance = Band.of_one_more(probed.chance)
-    crossings = _Crossings(chance.high[-1], never=model.depth + 1)
+    crossings = grounds.Crossings(chance.high[-1], never=model.depth + 1)
 
     notes, is_ruled_out = grounds.one_answer(chosen, split)
     doubts, is_unread = grounds.readout_doubts(
@@ -115,9 +113,7 @@ def decision_gap(
     flips = None
     if not withheld:
         patch = patcher or model.patched_endpoints
-        if flips := _Flips.of(
-            *patch_flips(model, trace, split, output.readouts, seed, patch), seed
-        ):
+        if flips := patch_flips(model, trace, split, output.readouts, seed, patch):
             firsts["decided"] = stats.first_staying(flips.rates, LEVEL)
         else:
             notes.append("No causal check. No fold has two prompts that could be swapped.")
@@ -184,47 +180,6 @@ def decision_gap(
             lenses=[artifacts.digest(lens.tensors) for lens in lenses] if lenses else None,
         ),
     )
-
-
-@dataclass(frozen=True)
-class _Crossings:
-    """Where curves reach the level for good."""
-
-    chance: float
-    never: int
-
-    def draws(self, curve: Array, withheld: bool = False) -> Array:
-        """From [layer, draw]. A curve that is high only by chance has no layer in any draw."""
-        first = stats.first_staying(curve, LEVEL)
-        is_luck = curve[-1, 0] >= LEVEL and not grounds.separates(curve[-1, 0], self.chance)
-        return np.full_like(first, self.never) if withheld or is_luck else first
-
-    def layer(self, curve: Array, withheld: bool = False) -> LayerEstimate:
-        return LayerEstimate.of(self.draws(curve, withheld), self.never)
-
-    def gap(self, recoverable: Array, readable: Array) -> LayerEstimate:
-        if readable[0] == self.never:
-            return LayerEstimate(None, None, None)
-        return LayerEstimate.between(recoverable, readable, self.never)
-
-
-@dataclass(frozen=True)
-class _Flips:
-    flipped: Array
-    donors: Array
-    rates: Array
-    """[layer, draw], over pairs."""
-
-    @classmethod
-    def of(cls, flipped: Array, donors: Array, seed: int) -> Self | None:
-        if not len(donors):
-            return None
-        weights = stats.resampling_weights(np.arange(len(donors)) // 2, seed).astype(float)
-        return cls(flipped, donors, flipped @ weights.T / weights.sum(axis=1))
-
-    def from_class(self, place: int) -> list[float] | None:
-        mine = self.donors == place
-        return self.flipped[:, mine].mean(axis=1).tolist() if mine.any() else None
 
 
 def _judged(model: Model, trace: Trace, judge: Judge) -> list[Label | None]:

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from endlens import stats
 from endlens.analysis.classes import Split
 from endlens.analysis.output import LEVEL, Output
 from endlens.analysis.readout import Readout
@@ -21,6 +23,28 @@ _GIVEN_AWAY, _FAINT, _CLOSE = 0.8, 0.65, 0.05
 def separates(final_auc: float, chance: float) -> bool:
     """`chance` is the top of the range of a probe on shuffled labels."""
     return final_auc >= LEVEL and final_auc > chance
+
+
+@dataclass(frozen=True)
+class Crossings:
+    """Where curves reach the level for good."""
+
+    chance: float
+    never: int
+
+    def draws(self, curve: Array, withheld: bool = False) -> Array:
+        """From [layer, draw]. A curve that is high only by chance has no layer in any draw."""
+        first = stats.first_staying(curve, LEVEL)
+        is_luck = curve[-1, 0] >= LEVEL and not separates(curve[-1, 0], self.chance)
+        return np.full_like(first, self.never) if withheld or is_luck else first
+
+    def layer(self, curve: Array, withheld: bool = False) -> LayerEstimate:
+        return LayerEstimate.of(self.draws(curve, withheld), self.never)
+
+    def gap(self, recoverable: Array, readable: Array) -> LayerEstimate:
+        if readable[0] == self.never:
+            return LayerEstimate(None, None, None)
+        return LayerEstimate.between(recoverable, readable, self.never)
 
 
 def given_away(baselines: Mapping[str, Estimate], best_probe: float) -> list[str]:
@@ -63,7 +87,7 @@ def one_answer(choices: Sequence[Label | None], split: Split) -> tuple[list[str]
     deserved = np.mean([split.classes[label] == winner for label in split.labels])
     always = bool(share == 1 or (share >= _ALWAYS and deserved < _NEARLY_ALWAYS))
     note = (
-        f"One answer {'always' if share == 1 else 'nearly always'} wins. The model gives that of "
+        f"One answer {'always' if share == 1 else 'nearly always'} wins. The model's answer is "
         f"{shortened(winner)} for {choices.count(winner):,} of {len(choices):,} prompts"
     )
     return [f"{note}, {_SO_NO_LAYER}" if always else f"{note}."], always

@@ -14,6 +14,7 @@ from itertools import chain, combinations, islice, zip_longest
 import numpy as np
 from torch import Tensor
 
+from endlens import stats
 from endlens.analysis.classes import Split
 from endlens.analysis.readout import Readout
 from endlens.model import Model
@@ -32,6 +33,20 @@ class _Pair:
     cut: float
 
 
+@dataclass(frozen=True)
+class Flips:
+    flipped: Array
+    """[layer, patch]. Patches 2i and 2i + 1 are a pair, each giving its state to the other."""
+    donors: Array
+    """Each patch's donor's class."""
+    rates: Array
+    """[layer, draw], from a bootstrap of the pairs."""
+
+    def from_class(self, place: int) -> list[float] | None:
+        mine = self.donors == place
+        return self.flipped[:, mine].mean(axis=1).tolist() if mine.any() else None
+
+
 def patch_flips(
     model: Model,
     trace: Trace,
@@ -39,28 +54,25 @@ def patch_flips(
     readouts: Sequence[Readout],
     seed: int,
     patcher: Patcher,
-) -> tuple[Array, Array]:
-    """[layer, patch] whether each patch flipped, and its donor's class.
-
-    Patches 2i and 2i + 1 are a pair of prompts, each giving its state to the other. Only prompts
-    on their own side of the cut take part, so at h_L every patch flips.
-    """
+) -> Flips | None:
+    """Only prompts on their own side of the cut take part, so at h_L every patch flips."""
     random, endpoints = np.random.default_rng(seed), trace.endpoints[split.rows]
     pairs: list[_Pair] = []
     for number, readout in enumerate(readouts):
         found = _pairs(readout.logits(model, endpoints), split, number, random)
         pairs += islice(found, MAX_PAIRS // len(readouts))
-    rows = np.array([pair.rows for pair in pairs], dtype=int).ravel()
+    if not pairs:
+        return None
+    rows = np.ravel([pair.rows for pair in pairs])
     donors = np.arange(len(rows)) ^ 1
+    patched = patcher(trace.select([split.rows[row] for row in rows]), donors.tolist())
     flips = np.zeros((model.depth + 1, len(rows)), dtype=bool)
-    if pairs:
-        patched = patcher(trace.select([split.rows[row] for row in rows]), donors.tolist())
-        for index, row in enumerate(rows):
-            pair = pairs[index // 2]
-            logits = readouts[split.fold[row]].logits(model, patched[index])
-            later, earlier = logits[split.labels[list(pair.rows)]]
-            flips[:, index] = (later - earlier > pair.cut) != (row == pair.rows[0])
-    return flips, split.labels[rows[donors]]
+    for index, row in enumerate(rows):
+        pair, logits = pairs[index // 2], readouts[split.fold[row]].logits(model, patched[index])
+        later, earlier = logits[split.labels[list(pair.rows)]]
+        flips[:, index] = (later - earlier > pair.cut) != (row == pair.rows[0])
+    weights = stats.resampling_weights(np.arange(len(rows)) // 2, seed).astype(float)
+    return Flips(flips, split.labels[rows[donors]], flips @ weights.T / weights.sum(axis=1))
 
 
 def _pairs(logits: Array, split: Split, fold: int, random: np.random.Generator) -> Iterator[_Pair]:
