@@ -28,7 +28,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
             small = code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM)
             exec(compile(small, page.name, "exec"), names)
     assert len(names["gap"].auc["probe"]) == names["model"].depth + 1
-    assert {"gap.svg", "guard.safetensors", "trace"} <= {path.name for path in tmp_path.iterdir()}
+    assert {"gap.pdf", "guard.safetensors", "trace"} <= {path.name for path in tmp_path.iterdir()}
 
 
 def test_the_servers_example_runs(tiny_guard, tmp_path):

@@ -39,6 +39,14 @@ def test_first_layers():
     assert stats.first_reaching(curves, 0.9).tolist() == [1, 1, 5]
 
 
+def test_one_mistake_leaves_a_held_out_aucs_interval_near_1():
+    members, fold = np.arange(50) % 2 == 0, np.arange(50) // 10
+    scores, weights = members * 2.0, stats.resampling_weights(range(50), 0)
+    scores[[0, 1]] = 0.5, 1
+    [draws] = stats.held_out_auc(scores[None], members[None], fold, weights, taught=True)
+    assert draws[0] == 124 / 125 and 0.8 < stats.Estimate.of(draws).low < 0.97
+
+
 def test_the_distance_between_two_nevers_is_unknown():
     never, often = np.full(100, 9), np.where(np.arange(100) % 5 == 1, 9, 3)
     assert stats.LayerEstimate.between(never, never, 9) == stats.LayerEstimate(None, None, None)

@@ -161,15 +161,14 @@ def held_out_auc(scores: Array, members: Array, fold: Array, weights: Array, tau
 
     A bootstrap holds the scores fixed. But where they were `taught` by the other folds' labels,
     each prompt has also moved the others' scores, which doubles the variance at chance and adds
-    nothing at 1. The draws are spread by that much, as log-odds so that they stay within 0 and 1.
+    nothing at 1. The draws are spread by that much, on the arcsine scale, where an AUC's variance
+    hardly depends on its size.
     """
-    from scipy.special import expit, logit
-
     draws = np.stack([auc(*each, fold, weights) for each in zip(scores, members, strict=True)])
     value = draws[..., :1].clip(1e-9, 1 - 1e-9)
-    slope = value * (1 - value)
-    spread = expit(logit(value) + np.sqrt(1 + 4 * slope * taught) * (draws - value) / slope)
-    return np.where(draws == draws[..., :1], draws, spread)
+    room = 4 * value * (1 - value)
+    angle = np.arcsin(np.sqrt(value)) + np.sqrt((1 + room * taught) / room) * (draws - value)
+    return np.where(draws == draws[..., :1], draws, np.sin(angle.clip(0, np.pi / 2)) ** 2)
 
 
 def mean_difference(first: Array, second: Array, layers: slice = slice(None)) -> Estimate:
