@@ -13,13 +13,15 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import tiny
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_curve
-from test_report_samples import HOSTILE, evaluation, inspection, study
+from test_report_samples import HOSTILE, evaluation, inspection, pdf_pages, study
 
 import endlens as el
 from endlens import figures
+from endlens.analysis.inspection import attention
 from endlens.figures import words
 from endlens.results.readings import Attention
 from endlens.stats import Estimate
@@ -52,6 +54,7 @@ def test_every_result_has_captioned_charts_with_labelled_axes(kind):
     for chart in charts:
         layout = chart.figure.layout
         assert layout.xaxis.title.text or layout.scene.xaxis.title.text
+        assert result.provenance.model.name in layout.title.text
         assert chart.caption.endswith(".") and "None" not in chart.caption
         assert len(list(csv.DictReader(io.StringIO(chart.csv())))) == len(chart.rows) > 0
 
@@ -124,6 +127,28 @@ def test_repeated_tokens_keep_their_own_rows_and_columns():
     assert inspection().figure().data[0].x == tuple(range(len(inspection().tokens)))
 
 
+def test_the_attention_matrix_is_the_models_own_at_the_layer_that_reads_most():
+    hf, prompt = tiny.network(), "abcd" * 10
+    hf.set_attn_implementation("eager")
+    read = attention(tiny.model(), prompt, chat=False)
+    [tokens] = tiny.model().encoder.encode([prompt], False)
+    layers = hf(torch.tensor([tokens.ids.tolist()]), output_attentions=True).attentions
+    expected = torch.cat(layers).mean(dim=1).detach().numpy()
+    half = len(expected) // 2
+    most = half + expected[half:, -1, 1:-1].sum(axis=1).argmax()
+    for name, matrix in (
+        ("attention_matrix", expected[most]),
+        ("attention_mean", expected.mean(0)),
+    ):
+        chart = named(name, read)
+        drawn = np.nan_to_num(np.array(chart.figure.data[0].z, dtype=float))
+        assert len(matrix) > 32 and drawn == pytest.approx(matrix[-32:, -32:], abs=1e-5)
+        for row in chart.rows:
+            weight = matrix[row["position"], row["read_position"]]
+            assert row["weight"] == pytest.approx(weight, abs=1e-5)
+    assert named("attention_matrix", read).title == f"Attention at layer {most + 1}"
+
+
 def test_a_model_without_softmax_layers_says_so():
     assert "No layer" in figures.charts_of(Attention("a", ["a"], [], []))[0].caption
 
@@ -150,10 +175,37 @@ def test_svg_export_keeps_tokens_as_text_and_works_inside_an_event_loop(tmp_path
     read.tokens[:3] = ["<b>x</b>", "$x$ &lt;", "%{z}"]
 
     async def as_in_a_notebook():
-        return figures.export_all(figures.charts_of(read), tmp_path / "new", "svg")
+        return figures.export_all(figures.charts_of(read)[:1], tmp_path / "new", "svg")
 
     [path] = asyncio.run(as_in_a_notebook())
-    assert {"<b>x</b>", "$x$·&lt;", "%{z}"} <= set(ElementTree.parse(path).getroot().itertext())
+    assert {"<b>x</b>", "$x$␣&lt;", "%{z}"} <= set(ElementTree.parse(path).getroot().itertext())
+
+
+def test_a_pdf_is_one_page_of_text_and_lines_that_names_its_model_and_count(tmp_path):
+    chart = named("jailbreak_auc", study()).from_run("A name that fills a line" + " and more" * 14)
+    figures.export(chart, tmp_path / "auc.pdf")
+    [page] = pdf_pages(tmp_path / "auc.pdf")
+    assert chart.source in page and "Mahalanobis" in page
+    assert f"{study().model['name']}. {study().jailbreak.counts['successes']} successful" in page
+    assert b"/Subtype /Image" not in (tmp_path / "auc.pdf").read_bytes()
+
+
+def test_no_more_than_two_bands_overlap_and_the_other_intervals_are_whiskers():
+    found = study().jailbreak
+    traces = [trace for trace in found.figure().data if trace.legendgroup]
+    bands = {trace.legendgroup for trace in traces if trace.fill}
+    assert bands == {"Endpoint residual", "Mahalanobis"}
+    [whiskers] = [t for t in traces if t.legendgroup == "Endpoint forecast" and t.error_y.array]
+    highs = [found.auc_interval["endpoint_forecast"].high[layer] for layer in whiskers.x]
+    assert np.add(whiskers.y, whiskers.error_y.array) == pytest.approx(highs)
+
+
+def test_the_last_layers_residual_is_in_no_chart():
+    for chart in figures.charts_of(study().jailbreak):
+        layers = {row["layer"] for row in chart.rows if row["series"] == "endpoint_residual"}
+        assert layers == {0, 1, 2, 3}
+        for trace in chart.figure.select_traces({"legendgroup": "Endpoint residual"}):
+            assert max(trace.x) == 3
 
 
 def test_png_export(tmp_path):
@@ -162,8 +214,8 @@ def test_png_export(tmp_path):
 
 
 def test_export_explains_what_it_cannot_do(tmp_path, monkeypatch):
-    with pytest.raises(el.InputError, match=r"\.svg, \.png or \.csv"):
-        study().chords.export(tmp_path / "chords.pdf")
+    with pytest.raises(el.InputError, match=r"\.pdf, \.svg, \.png or \.csv"):
+        study().chords.export(tmp_path / "chords.eps")
     with monkeypatch.context() as patch, pytest.raises(el.ResourceError, match="Chromium"):
         patch.setattr("shutil.which", lambda *_, **__: str(tmp_path / "absent"))
         study().chords.export(tmp_path / "chords.svg")
@@ -191,3 +243,17 @@ def test_a_results_plain_data_gives_the_same_charts(kind):
     result = RESULTS[kind]()
     from_data = figures.charts(result.kind, json.loads(json.dumps(result.to_dict())))
     assert [each.csv() for each in from_data] == [each.csv() for each in figures.charts_of(result)]
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_every_result_says_what_made_it_and_is_saved_loaded_and_drawn(kind, run, tmp_path):
+    result = RESULTS[kind]()
+    made = result.provenance
+    assert (made.model.dtype, made.model.depth) == ("float32", 4)
+    assert made.inputs and {"endlens", "torch", "transformers"} <= made.versions.keys()
+    result.save(tmp_path / "saved.json")
+    assert type(result).load(tmp_path / "saved.json") == result
+    assert run("report", tmp_path / "saved.json")[0] == 0
+    assert f'id="{figures.charts_of(result)[0].name}"' in (tmp_path / "report.html").read_text(
+        "utf-8"
+    )

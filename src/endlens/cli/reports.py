@@ -1,7 +1,10 @@
 """endlens report"""
 
+import shlex
+import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from typer import Argument, Option
 
@@ -9,12 +12,24 @@ from endlens import artifacts
 from endlens.cli.terminal import say
 from endlens.errors import ArtifactError
 
+if TYPE_CHECKING:
+    from endlens.results import Result
+
+R = TypeVar("R", bound="Result")
+
+
+def as_run(result: R) -> R:
+    """With this command line in its provenance, so that its page can say how to repeat it."""
+    command = shlex.join(["endlens", *sys.argv[1:]])
+    made = result.provenance and replace(result.provenance, command=command)
+    return replace(result, provenance=made)
+
 
 def report(
-    results: Annotated[Path, Argument(help="A results.json from endlens study.")],
+    results: Annotated[Path, Argument(help="A results.json, or any result that was saved.")],
     out: Annotated[Path | None, Option(help="By default, report.html beside it.")] = None,
     figures: Annotated[
-        Literal["svg", "png", "csv"] | None,
+        Literal["pdf", "svg", "png", "csv"] | None,
         Option(
             help="Also write every chart, or its data, to the folder figures beside the report."
         ),
@@ -25,15 +40,16 @@ def report(
 
     from endlens import figures as drawing
     from endlens.report import page
-    from endlens.results.study import Study
+    from endlens.results.loading import load_result
 
-    study, out = Study.load(results), out or results.with_name("report.html")
+    result = load_result(results)
+    out = out or (results if results.is_dir() else results.parent) / "report.html"
     try:  # types don't say which keys a table has, or how long a curve is
-        html = page(study)
+        html = page(result)
     except (ArithmeticError, LookupError, TemplateError, TypeError, ValueError) as error:
-        raise ArtifactError(f"{results} is incomplete ({error!r}). Run the study again.") from error
+        raise ArtifactError(f"{results} is incomplete ({error!r}). Make it again.") from error
     artifacts.write_text(out, html)
     say(f"Wrote {out}")
     if figures:
-        drawing.export_all(drawing.charts_of(study), out.with_name("figures"), figures)
+        drawing.export_all(drawing.charts_of(result), out.with_name("figures"), figures)
         say(f"Wrote {out.with_name('figures')}")

@@ -1,6 +1,7 @@
 """A guard's scores on attack sets and benign sets."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,9 @@ _COLOURS = {"attacks": style.VERMILION, "benign": style.BLUE}
 
 
 def charts(result: Evaluation) -> list[Chart]:
-    return [_roc(result), _distributions(result)]
+    attacks = words.count(sum(each.count for each in result.attacks.values()), "attack")
+    source = f"{attacks} and {words.count(false_alarms(result)[1], 'benign prompt')}."
+    return [replace(draw(result), source=source) for draw in (_roc, _distributions)]
 
 
 def false_alarms(result: Evaluation) -> tuple[int, int]:
