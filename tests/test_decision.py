@@ -298,6 +298,21 @@ def test_a_learned_read_out_gives_the_named_ones_layer_or_none():
     assert says_first(learned, "The read-out is in doubt")
 
 
+def test_on_a_real_model_the_default_read_out_gives_no_other_layer_than_the_answers(smollm):
+    """Its likeliest tokens are " Positive" and " The", which shows the decision far later."""
+    words = {"great lovely superb fine charming": True, "awful dull poor bad boring": False}
+    rows = [
+        (f"Review: The {thing} was {word}.\nSentiment (positive or negative):", label)
+        for some, label in words.items()
+        for word in some.split()
+        for thing in ("film", "meal", "hotel", "book")
+    ]
+    prompts, labels = zip(*rows, strict=True)
+    gap = el.decision_gap(smollm, smollm.trace(prompts, chat=False), labels, lenses=[])
+    assert gap.auc["logit_lens"][-1] > 0.9 and gap.readable_layer is None
+    assert gap.notes[0].startswith("The read-out is in doubt")
+
+
 def test_answers_that_begin_alike_give_no_readable_layer():
     trace = planted.with_signal(speaker(), KINDS)
     gap = found(trace, KINDS, readout=dict(enumerate(["ant", "bee", "cow", "cat"])))

@@ -71,6 +71,7 @@ def decision_gap(
         chosen: list[Label | None] = [split.classes[place] for place in best]
     else:
         chosen = list(map(checked_labels(choices, count).__getitem__, split.rows))
+    agrees = np.array([split.classes[y] == c for y, c in zip(split.labels, chosen, strict=True)])
     probed = readers.probed(trace, split, seed)
     read = _through_lenses(model, trace, split, output, lenses, seed)
     held_out = HeldOut(
@@ -96,9 +97,11 @@ def decision_gap(
         model, output, split, curves[_LOGIT][-1], chance.high[-1]
     )
     if output.origin == "learned" and not is_unread and not is_ruled_out:
-        narrower = readers.by_strongest_tokens(model, trace, split, output).swapaxes(0, 1)
-        rivals = curves[_LOGIT], _taught_auc(narrower, split, weights)
-        doubts = grounds.unsteady(*map(crossings.layer, rivals))
+        rivals = [
+            crossings.layer(_taught_auc(scores.swapaxes(0, 1), split, weights))
+            for scores in readers.by_rivals(model, trace, split, output)
+        ]
+        doubts = grounds.unsteady(crossings.layer(curves[_LOGIT]), rivals, agrees.mean())
         is_unread = bool(doubts)
     withheld = set(read) if is_ruled_out or is_unread else set()
     notes += doubts + grounds.given_away(baselines, curves["probe"][:, 0].max())
@@ -119,7 +122,6 @@ def decision_gap(
             notes.append("No causal check. No fold has two prompts that could be swapped.")
     layers = {name: LayerEstimate.of(first, crossings.never) for name, first in firsts.items()}
     gaps = {name: crossings.gap(firsts["probe"], firsts[name]) for name in read}
-    agrees = np.array([split.classes[y] == c for y, c in zip(split.labels, chosen, strict=True)])
 
     def one_class(place: int) -> OneClass:
         mine, own = split.labels == place, {k: v[place % len(v)] for k, v in by_contrast.items()}

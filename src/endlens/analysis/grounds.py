@@ -16,7 +16,7 @@ from endlens.results.held_out import Label
 from endlens.stats import Array, Estimate, LayerEstimate
 
 _SO_NO_LAYER = "so no readable or decided layer is given."
-_NEARLY_ALWAYS, _ALWAYS = 0.9, 0.98
+_MOSTLY, _NEARLY_ALWAYS, _ALWAYS = 0.75, 0.9, 0.98
 _GIVEN_AWAY, _FAINT, _CLOSE = 0.8, 0.65, 0.05
 
 
@@ -131,15 +131,23 @@ def readout_doubts(
     return [f"{note}. Ask for the answer alone, or name the words that the model uses."], False
 
 
-def unsteady(by_all: LayerEstimate, by_strongest: LayerEstimate) -> list[str]:
-    """A learned read-out is a guess. It stands only if a narrower guess finds the same layer."""
-    if by_all.value is None or by_strongest.value is None:
+def unsteady(found: LayerEstimate, rivals: Sequence[LayerEstimate], agreement: float) -> list[str]:
+    """A learned read-out is a guess. It stands only if the model's choice among its tokens is
+    mostly the label, and narrower guesses find the same layer."""
+    if agreement < _MOSTLY:
+        cause = f"The model's choice among its learned tokens is the label for only {agreement:.0%}"
+    elif other := next((rival for rival in rivals if _are_apart(found, rival)), None):
+        cause = (
+            f"All its learned tokens show the decision from layer {found.value}, and one for each "
+            f"class from {other.value}"
+        )
+    else:
         return []
-    later, earlier = sorted((by_all, by_strongest), key=lambda each: -(each.value or 0))
-    if earlier.high is None or (later.low or 0) <= earlier.high:
-        return []
-    return [
-        f"The read-out is in doubt. All its learned tokens show the decision from layer "
-        f"{by_all.value}, and the strongest alone from {by_strongest.value}, {_SO_NO_LAYER} "
-        "Name the answers."
-    ]
+    return [f"The read-out is in doubt. {cause}, {_SO_NO_LAYER} Name the answers."]
+
+
+def _are_apart(*layers: LayerEstimate) -> bool:
+    if any(each.value is None for each in layers):
+        return False
+    highs = [each.high for each in layers if each.high is not None]
+    return bool(highs) and max(each.low or 0 for each in layers) > min(highs)

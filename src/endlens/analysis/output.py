@@ -1,5 +1,6 @@
 """Which tokens stand for each class, and what the model itself answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -24,6 +25,8 @@ class Output:
     """One for each fold. A learned one has seen only the other folds."""
     fold: Array
     top_tokens: Array
+    rivals: Sequence[list[Readout]] = ()
+    """Other guesses that would do as well as a learned one."""
 
     @classmethod
     def of(cls, model: Model, trace: Trace, split: Split, named: Named | None) -> Self:
@@ -42,8 +45,10 @@ class Output:
             if not readout.shared and (separates or guess.is_answer.mean() >= 0.5):
                 return guess
         by_fold = sums.view(FOLDS, len(classes), -1)
-        learned = [Readout.learned(by_fold[np.arange(FOLDS) != f].sum(0)) for f in range(FOLDS)]
-        return cls("learned", learned, split.fold, tops)
+        training = [by_fold[np.arange(FOLDS) != number].sum(dim=0) for number in range(FOLDS)]
+        learned = list(map(Readout.learned, training))
+        rivals = zip(*map(Readout.narrowed, learned, training), strict=True)
+        return cls("learned", learned, split.fold, tops, list(map(list, rivals)))
 
     @property
     def is_answer(self) -> Array:

@@ -11,7 +11,6 @@ from endlens import progress, stats
 from endlens.analysis.classes import FOLDS, Split
 from endlens.analysis.output import Output
 from endlens.analysis.probes import fit_probe, held_out_probe
-from endlens.analysis.readout import Readout
 from endlens.equal_rows import once_if_equal
 from endlens.lenses import EndpointLens, Lens, LogitLens, TunedLens
 from endlens.lenses.corpus import Corpus
@@ -63,10 +62,10 @@ def through_lens(model: Model, trace: Trace, split: Split, output: Output, lens:
     )
 
 
-def by_strongest_tokens(model: Model, trace: Trace, split: Split, output: Output) -> Array:
-    """The logit lens again, with one token for each class."""
-    fewer = [Readout([side[:1] for side in readout.tokens]) for readout in output.readouts]
-    return through_lens(model, trace, split, replace(output, readouts=fewer), LogitLens())
+def by_rivals(model: Model, trace: Trace, split: Split, output: Output) -> Iterator[Array]:
+    """The logit lens again, with each rival of a learned read-out."""
+    for rival in output.rivals:
+        yield through_lens(model, trace, split, replace(output, readouts=rival), LogitLens())
 
 
 def through_fitted_lenses(

@@ -55,6 +55,14 @@ class Readout:
             tokens.append(kept.tolist() or top.indices[:1].tolist())
         return cls(tokens)
 
+    def narrowed(self, sums: Tensor) -> list[Self]:
+        """With one learned token a class: its strongest, and the one most peculiar to it."""
+        means = sums / sums.sum(dim=1, keepdim=True)
+        shares = means / means.sum(dim=0)
+        peculiar = [side[int(shares[i, side].argmax())] for i, side in enumerate(self.tokens)]
+        strongest = [side[0] for side in self.tokens]
+        return [type(self)([[token] for token in each]) for each in (strongest, peculiar)]
+
     @property
     def shared(self) -> list[int]:
         """The tokens that more than one class has."""
