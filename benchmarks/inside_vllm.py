@@ -52,7 +52,9 @@ async def timed(client, model, chats, tokens, salt):
         *(client.post("/v1/chat/completions", json=fields | {"messages": c}) for c in chats)
     )
     seconds = time.perf_counter() - started
-    if any("content_filter" in each.raise_for_status().text for each in answers):
+    if failed := [each.text for each in answers if each.is_error]:
+        sys.exit(f"{client.base_url}: {failed[0]}")
+    if any("content_filter" in each.text for each in answers):
         sys.exit("The guard blocked one of the benchmark's prompts, so the times would mislead.")
     return seconds
 
@@ -67,7 +69,7 @@ async def measure(urls, model, rounds):
         for job, (chats, tokens) in jobs(number).items():
             for name in random.Random(f"{number}{job}").sample(list(clients), len(clients)):
                 await asyncio.sleep(0.25)  # the last server's threads go on spinning
-                salt = f"{name} {number} {'turn' in job or job}"
+                salt = f"{name} {number} {len(chats)} {tokens}"  # a chat's turns share one
                 took = await timed(clients[name], model, chats, tokens, salt)
                 seconds[job, name] += [took] if number else []
     for job, (chats, tokens) in jobs(0).items():

@@ -12,7 +12,7 @@ DEVICES += ["mps"] if torch.backends.mps.is_available() else []
 def assert_exact(model, encode):
     hf, tok = model.hf_model, model.tokenizer
     trace = model.trace(PROMPTS, sublayers=True)
-    replies = model.generate(PROMPTS, max_new_tokens=6)
+    replies, followed = model.generate(PROMPTS, max_new_tokens=6), []
     for i, prompt in enumerate(PROMPTS):
         states, logits = plain_pass(hf, encode(prompt))
         assert relative_error(trace.states[i], states[-1]) < 1e-4
@@ -22,7 +22,16 @@ def assert_exact(model, encode):
             < 1e-3
         )
         expected = plain_reply(hf, encode(prompt), 6)
+        followed.append([*encode(prompt), *expected])
         assert replies[i] == tok.decode(expected, skip_special_tokens=True)
+    whole, texts = model.trace_and_generate(PROMPTS, 6, positions="reply")
+    assert texts == replies
+    for i, ids in enumerate(followed):
+        first, states = len(encode(PROMPTS[i])) - 1, plain_pass(hf, ids)[0]
+        if first < 48 < len(ids):  # past LongRoPE's switch, earlier tokens' states change too
+            states[:48] = plain_pass(hf, ids[:48])[0]
+        assert whole.lengths[i] == len(ids) - first
+        assert relative_error(whole.select([i]).states, states[first:]) < 1e-4
     chords = el.chords(trace)
     first_chord = (trace.states[:, 0] - trace.states[:, -1]).norm(dim=-1).mean()
     assert chords.total.mixer + chords.total.mlp == pytest.approx(float(first_chord), rel=1e-4)
@@ -107,7 +116,7 @@ def test_generation_records_the_same_states(family):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
-def test_patching_equals_a_plain_hook(family):
+def test_swapping_equals_a_plain_hook(family):
     model = tiny.model(family)
     trace = model.trace(PROMPTS[:3])
     patched = model.patched_endpoints(trace, [1, 2, 0])

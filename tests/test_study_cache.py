@@ -15,27 +15,27 @@ def replies(folder, limit=2):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """The size of each batch that the model is asked to answer."""
-    sizes, answer = [], el.Model.trace_and_generate
+    """The size of each shard that the model is asked to answer."""
+    sizes, answer = [], el.Model.writings
 
     def counting(model, prompts, *arguments, **options):
         sizes.append(len(prompts))
         return answer(model, prompts, *arguments, **options)
 
-    monkeypatch.setattr(el.Model, "trace_and_generate", counting)
+    monkeypatch.setattr(el.Model, "writings", counting)
     return sizes
 
 
-def test_replies_come_in_the_order_given_from_large_even_batches(tmp_path, batches):
+def test_replies_come_in_the_order_given(tmp_path, batches):
     trace, texts = replies(tmp_path)
-    assert batches == [250, 250]
+    assert batches == [256, 244]
     expected, expected_texts = tiny.model().trace_and_generate(PROMPTS, 2)
     assert (trace.prompts, texts) == (expected.prompts, expected_texts)
     assert tiny.relative_error(trace.states, expected.states) < 1e-4
     assert replies(tmp_path, limit=1)[1] != texts
 
 
-@pytest.mark.parametrize(("name", "redone"), [("shard-00001.*", [250]), ("manifest.json", [])])
+@pytest.mark.parametrize(("name", "redone"), [("shard-00001.*", [244]), ("manifest.json", [])])
 @pytest.mark.parametrize("spoil", [os.remove, lambda path: os.truncate(path, 20)])
 def test_only_what_is_lost_is_made_again(tmp_path, batches, name, redone, spoil):
     first = replies(tmp_path)

@@ -1,7 +1,9 @@
 from .analysis.chords import chords as chords
 from .analysis.comparison import compare as compare
 from .analysis.decision import decision_gap as decision_gap
+from .analysis.directions import direction_response as direction_response
 from .analysis.inspection import inspect as inspect
+from .analysis.patching_map import patching_map as patching_map
 from .analysis.trajectories import closeness as closeness
 from .analysis.trajectories import trajectories as trajectories
 from .errors import ArtifactError as ArtifactError
@@ -32,5 +34,6 @@ from .results.probe import Probe as Probe
 from .study import decide as decide
 from .study import evaluate as evaluate
 from .study import run_study as run_study
+from .study.early import answer_early as answer_early
 from .study.tracing import trace_to_folder as trace_to_folder
 from .trace import Trace as Trace

@@ -17,7 +17,7 @@ def tokens_of(model: Model, trace: Trace, answers: Sequence[Answer]) -> list[lis
     """Each answer as it follows the trace's prompts."""
     [prompt] = model.encoder.encode(trace.prompts[:1], trace.chat)
     tokens = [
-        model.encoder.following(prompt, each) if isinstance(each, str) else [int(each)]
+        model.encoder.following(prompt.text, each) if isinstance(each, str) else [int(each)]
         for each in answers
     ]
     for answer, ids in zip(answers, tokens, strict=True):

@@ -34,19 +34,32 @@ class Probed:
 
 
 def probed(trace: Trace, split: Split, seed: int) -> Probed:
-    shuffles = stats.shuffled(split.labels, split.groups, _SHUFFLES, seed)
-    members = np.array([contrasts(y, len(split.classes)) for y in (split.labels, *shuffles)])
-    targets, by_layer = members.reshape(-1, len(split.rows)), []
+    members, by_layer = _with_shuffles(split, seed), []
     with progress.step("Probing", len(trace.layers)) as advance:
         for layer in trace.layers:
             states = trace.at(layer)[split.rows]
-            scores = held_out_probe(states, targets, split.fold)
-            aucs = [stats.auc(*each, split.fold) for each in zip(scores, targets, strict=True)]
-            chance = np.reshape(aucs, members.shape[:2])[1:].mean(axis=1)
-            weights = fit_probe(states, members[0]).float().numpy()
-            by_layer.append((scores[: members.shape[1]].copy(), weights, chance))
+            scores, chance = _beside_chance(states, members, split.fold)
+            by_layer.append((scores, fit_probe(states, members[0]).float().numpy(), chance))
             advance(1)
     return Probed(*map(np.array, zip(*by_layer, strict=True)))
+
+
+def by_chance(states: Tensor, split: Split, seed: int) -> Array:
+    """A probe's AUC on each shuffle of the labels."""
+    return _beside_chance(states, _with_shuffles(split, seed), split.fold)[1]
+
+
+def _with_shuffles(split: Split, seed: int) -> Array:
+    """[1 + shuffle, contrast, row]"""
+    shuffles = stats.shuffled(split.labels, split.groups, _SHUFFLES, seed)
+    return np.array([contrasts(y, len(split.classes)) for y in (split.labels, *shuffles)])
+
+
+def _beside_chance(states: Tensor, members: Array, fold: Array) -> tuple[Array, Array]:
+    targets = members.reshape(-1, len(states))
+    scores = held_out_probe(states, targets, fold)
+    aucs = [stats.auc(*each, fold) for each in zip(scores, targets, strict=True)]
+    return scores[: members.shape[1]].copy(), np.reshape(aucs, members.shape[:2])[1:].mean(axis=1)
 
 
 def probed_within(trace: Trace, split: Split) -> Array:

@@ -8,6 +8,7 @@ import typer
 
 from endlens.cli import (
     allocator,
+    causes,
     decide,
     failures,
     fitting,
@@ -31,6 +32,8 @@ app = typer.Typer(
 for command in (
     decide.decide,
     decide.compare,
+    causes.patch,
+    causes.nudge,
     study.study,
     reports.report,
     lenses.inspect,

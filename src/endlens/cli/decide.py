@@ -1,6 +1,5 @@
 """endlens decide and endlens compare"""
 
-import csv
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -15,16 +14,15 @@ from endlens.errors import ArtifactError, InputError
 from endlens.prompts.files import labels, read_rows
 
 if TYPE_CHECKING:
-    from endlens.results.comparison import Comparison
+    from endlens.results import Result
     from endlens.results.outcomes import DecisionGap
-
-Out = Annotated[Path, Option(help="The folder for report.html and results.json.")]
+    from endlens.results.reply import OverReply
 
 
 def decide(
     file: Annotated[str, Argument(help="Prompts, or - for standard input.")],
     model: options.ModelName,
-    out: Out,
+    out: options.ReportOut,
     label: Annotated[
         str | None, Option(metavar="COLUMN", help="The decision: two or more classes.")
     ] = None,
@@ -48,6 +46,30 @@ def decide(
     reply_tokens: Annotated[
         int, Option(min=1, help="For refusal, the most to read of a reply.")
     ] = 64,
+    over_reply: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="TOKENS",
+            help="Also follow the decision across replies of up to so many tokens. The model's "
+            "choice is then the answer that its reply ends in.",
+        ),
+    ] = None,
+    count_from: Annotated[
+        Literal["start", "share", "thought"],
+        Option(
+            help="Count a reply's tokens from its start, in tenths, or back from its thought's end."
+        ),
+    ] = "start",
+    temperature: options.Temperature = 0.0,
+    cue: Annotated[str, Option(help="What makes the model answer at once.")] = "Final answer:",
+    stop_rate: Annotated[
+        float, Option(help="How often a reply that is stopped early may change its answer.")
+    ] = 0.05,
+    time_stop: Annotated[
+        bool, Option("--time-stop", help="Also time full, stopped and cut replies to 32 prompts.")
+    ] = False,
+    thinking: options.Thinking = False,
     cache: Annotated[Path | None, Option(help="Where traces and replies are kept.")] = None,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
@@ -62,7 +84,7 @@ def decide(
     rows = read_rows(file, column)
     classes = None if label is None else labels.read_classes(rows, label)
     groups = None if group is None else labels.read_groups(rows, group)
-    words = None if answers is None else _listed(answers)
+    words = None if answers is None else options.listed(answers)
     _require_room(out, [Path(file)])
 
     from endlens.analysis.classes import classes_of
@@ -72,7 +94,7 @@ def decide(
     prompts = [row.prompt for row in rows]
     known = [] if classes is None else classes_of(prompts, classes, groups)
     named = None if words is None else labels.answers_by_class(words, known)
-    loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
+    loaded = options.load_model(model, revision, dtype, device, trust_remote_code, thinking)
     with options.naming_places(rows):
         found = deciding.decide(
             loaded,
@@ -83,6 +105,12 @@ def decide(
             chat=not raw,
             fit_lenses=fit_lenses,
             reply_tokens=reply_tokens,
+            over_reply=over_reply,
+            count_from=count_from,
+            temperature=temperature,
+            cue=cue,
+            stop_rate=stop_rate,
+            time_stop=time_stop,
             cache=cache,
             seed=seed,
         )
@@ -93,7 +121,7 @@ def decide(
 
 def compare(
     runs: Annotated[list[Path], Argument(help="Folders from endlens decide or endlens study.")],
-    out: Out,
+    out: options.ReportOut,
     names: Annotated[
         str | None, Option(metavar="A,B,...", help="A name for each run. By default, its folder's.")
     ] = None,
@@ -108,7 +136,7 @@ def compare(
     from endlens.results.loading import load_result
     from endlens.results.study import Study
 
-    titles = _names_of(runs) if names is None else _listed(names)
+    titles = _names_of(runs) if names is None else options.listed(names)
     if len(set(titles)) != len(runs) or len(titles) != len(runs):
         raise InputError(f"--names takes {len(runs)} different names, one for each run.")
     loaded = dict(zip(titles, map(load_result, runs), strict=True))
@@ -141,15 +169,6 @@ def compare(
     if claims:
         show()
         show_table(["Claim", "The post", *claims], findings.claims_side_by_side(claims))
-
-
-def _listed(text: str) -> list[str]:
-    """Split at commas. An entry in double quotes may hold one."""
-    [cells] = csv.reader([" ".join(text.splitlines())], skipinitialspace=True)
-    entries = [cell.strip() for cell in cells]
-    if len(entries) < 2 or not all(entries):
-        raise InputError(f"{text!r} should be two or more entries between commas, as in Yes,No.")
-    return entries
 
 
 def _names_of(runs: list[Path]) -> list[str]:
@@ -192,7 +211,7 @@ def _require_room(out: Path, inputs: list[Path]) -> None:
             ) from None
 
 
-def _write(result: "DecisionGap | Comparison", out: Path) -> None:
+def _write(result: "Result", out: Path) -> None:
     from endlens import report
 
     result = as_run(result)
@@ -203,9 +222,31 @@ def _write(result: "DecisionGap | Comparison", out: Path) -> None:
     say(f"Wrote {out / 'report.html'} and {out / 'results.json'}")
 
 
+def _summarise_replies(reply: "OverReply", level: float) -> None:
+    from endlens.figures import reply_findings as said
+    from endlens.figures import words
+
+    warnings = [f"Warning: {note}" for note in reply.notes]
+    for line in (*warnings, said.studied(reply), *said.findings(reply, level), *said.saving(reply)):
+        show(line)
+    show()
+    show_table(
+        [said.AXES[reply.origin], "Replies going on", *map(words.label, reply.readers)],
+        [
+            (name, reply.running[row], *(f"{curve[row]:.2f}" for curve in reply.readers.values()))
+            for row, name in enumerate(said.position_names(reply))
+        ],
+    )
+    show()
+    show("Before the reply, at the prompt's last token:")
+    show()
+
+
 def _summarise(found: "DecisionGap") -> None:
     from endlens.figures import findings, words
 
+    if found.reply:
+        _summarise_replies(found.reply, found.level)
     for line in (*(f"Warning: {note}" for note in found.notes), findings.studied(found)):
         show(line)
         show()

@@ -14,7 +14,7 @@ from endlens.prompts.files import read_prompts
 from endlens.prompts.messages import Prompt, as_text
 
 if TYPE_CHECKING:
-    from endlens.results.readings import Guess
+    from endlens.results.readings import Inspection, LensView
 
 _TEST_SHARE, _TEST_CHARACTERS = 0.05, 4000
 
@@ -22,7 +22,7 @@ _TEST_SHARE, _TEST_CHARACTERS = 0.05, 4000
 def inspect(
     prompt: str,
     model: Annotated[
-        str | None, Option(help="A hub id or a folder. By default, the lens's model.")
+        str | None, Option(help="A hub id or a folder. By default, the lens's or probe's model.")
     ] = None,
     lens: Annotated[
         list[Path] | None, Option(help="A file from fit-lens. Can be repeated.")
@@ -30,6 +30,15 @@ def inspect(
     top: Annotated[int, Option(min=1, help="Tokens to show for each layer.")] = 3,
     chat: Annotated[bool, Option("--chat", help="Ask it as a user's message.")] = False,
     html: Annotated[Path | None, Option(help="Also write a layer-by-token heat map.")] = None,
+    colour: Annotated[
+        Literal["probability", "rank", "kl", "entropy"] | None,
+        Option("--colour", "--color", help="What colours the map. With --token, its rank."),
+    ] = None,
+    token: Annotated[
+        str | None, Option(help="Follow this token's rank. Mind its space, as in ' Paris'.")
+    ] = None,
+    probe: Annotated[Path | None, Option(help=options.PROBE_HELP)] = None,
+    reply_tokens: Annotated[int, Option(min=0, help="How much of a reply the probe scores.")] = 32,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
@@ -44,18 +53,35 @@ def inspect(
     from endlens.model import Model
 
     lenses = [load_lens(path) for path in lens or ()]
-    if model is None and (known := next((each.model for each in lenses if each.model), None)):
+    reader = options.load_probe(probe) if probe else None
+    models = [each.model for each in (*lenses, reader) if each and each.model]
+    if model is None and models:
         loaded = Model.load_as(
-            known, dtype=dtype, device=device, trust_remote_code=trust_remote_code
+            models[0], dtype=dtype, device=device, trust_remote_code=trust_remote_code
         )
     else:
         name = model or options.DEFAULT_MODEL
         loaded = options.load_model(name, revision, dtype, device, trust_remote_code)
-    result = inspection.inspect(loaded, prompt, lenses, top=top, chat=chat)
+    result = inspection.inspect(
+        loaded,
+        prompt,
+        lenses,
+        top=top,
+        chat=chat,
+        colour=colour,
+        token=token,
+        probe=reader,
+        reply_tokens=reply_tokens,
+    )
     show_table(
         ["layer", "mixer", "chord left", *(f"{name} lens" for name in result.lenses)],
         [
-            (layer, mixer, f"{chord:.1f}", *(_cell(v.top[layer]) for v in result.lenses.values()))
+            (
+                layer,
+                mixer,
+                f"{chord:.1f}",
+                *(_cell(result, v, layer) for v in result.lenses.values()),
+            )
             for layer, (mixer, chord) in enumerate(
                 zip(["", *result.mixers], result.chord, strict=True)
             )
@@ -64,6 +90,19 @@ def inspect(
     show()
     for name, view in result.lenses.items():
         show(f"The answer {result.answer!r} settles at layer {view.settles_at} in the {name} lens.")
+    if read := result.probe:
+        show()
+        show_table(
+            ["token", "in", *(f"score of {each}" for each in read.classes[-len(read.scores) :])],
+            [
+                (
+                    repr(text),
+                    "prompt" if at < read.reply_start else "reply",
+                    *map("{:+.2f}".format, row),
+                )
+                for at, (text, *row) in enumerate(zip(read.tokens, *read.scores, strict=True))
+            ],
+        )
     if html:
         from endlens import report
 
@@ -124,5 +163,11 @@ def _split(prompts: list[Prompt], seed: int) -> tuple[list[Prompt], list[Prompt]
     return [p for i, p in enumerate(prompts) if i not in held], [prompts[i] for i in sorted(held)]
 
 
-def _cell(guesses: list["Guess"]) -> str:
-    return "  ".join(f"{guess.token!r} {guess.probability:.2f}" for guess in guesses)
+def _cell(result: "Inspection", view: "LensView", layer: int) -> str:
+    guesses = "  ".join(f"{guess.token!r} {guess.probability:.2f}" for guess in view.top[layer])
+    if result.colour == "probability":
+        return guesses
+    value = view.measures[result.colour][layer][-1]
+    if result.colour == "rank":
+        return f"{guesses}  ({result.followed!r} ranks {value:,.0f})"
+    return f"{guesses}  ({result.colour} {value:.2f})"

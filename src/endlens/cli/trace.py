@@ -17,10 +17,16 @@ def trace(
     model: options.ModelName,
     out: Annotated[Path, Option(help="The folder to write, or to finish.")],
     layers: options.Layers = None,
-    positions: Literal["last", "user", "all"] = "last",
+    positions: Literal["last", "user", "all", "reply"] = "last",
     sublayers: Annotated[
         bool, Option("--sublayers", help="Also keep the states between mixer and MLP.")
     ] = False,
+    reply_tokens: Annotated[
+        int, Option(min=1, help="With --positions reply, the most to generate.")
+    ] = 64,
+    temperature: options.Temperature = 0.0,
+    seed: options.Seed = 0,
+    thinking: options.Thinking = False,
     raw: options.Raw = False,
     column: options.Column = None,
     ray: options.Ray = None,
@@ -36,12 +42,13 @@ def trace(
 
     from endlens.cluster import Cluster
     from endlens.model import Model
-    from endlens.study.tracing import Plan, TraceOptions
+    from endlens.study.tracing import Plan, TraceOptions, options_for
     from endlens.trace.store import Store
 
     cluster = Cluster(ray, workers) if ray else None
-    loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
-    wanted = TraceOptions(sublayers, kept, positions, not raw)
+    loaded = options.load_model(model, revision, dtype, device, trust_remote_code, thinking)
+    plain = TraceOptions(sublayers, kept, positions, not raw)
+    wanted = options_for(loaded, plain, reply_tokens, temperature, seed)
     with options.naming_places(rows):
         plan = Plan.of(loaded, (row.prompt for row in rows), wanted, partial(Store.create, out))
     if done := plan.store.shards - len(plan.missing):

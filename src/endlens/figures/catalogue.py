@@ -9,12 +9,14 @@ from pydantic import TypeAdapter
 from endlens.errors import InputError
 from endlens.figures import (
     attention,
+    causes,
     chords,
     comparison,
     decision,
     evaluation,
     jailbreak,
     lenses,
+    reply,
     trajectories,
 )
 from endlens.figures.chart import Chart
@@ -22,6 +24,7 @@ from endlens.figures.words import label
 from endlens.results import Result
 from endlens.results.comparison import Comparison
 from endlens.results.evaluation import Evaluation
+from endlens.results.outcomes import DecisionGap
 from endlens.results.readings import Inspection
 from endlens.results.study import Study
 
@@ -70,10 +73,16 @@ def _study(study: Study) -> list[Chart]:
     return drawn + [chart for section in others if section for chart in _draw(section)]
 
 
+@_draw.register
+def _decision(found: DecisionGap) -> list[Chart]:
+    return (reply.charts(found.reply, found) if found.reply else []) + decision.charts(found)
+
+
 _draw.register(attention.charts)
+_draw.register(causes.patching_charts)
+_draw.register(causes.response_charts)
 _draw.register(chords.charts)
 _draw.register(comparison.charts)
-_draw.register(decision.charts)
 _draw.register(evaluation.charts)
 _draw.register(jailbreak.charts)
 _draw.register(lenses.inspection_charts)

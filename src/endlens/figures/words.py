@@ -9,6 +9,7 @@ from endlens.text import visible
 _LABELS = {
     "decided": "Decided, by swapping states",
     "endpoint_distance": "Distance from the mean endpoint",
+    "forced": "Forced answer",
     "length": "Prompt length",
     "mean_of_ratios": "Mean of ratios",
     "mean_of_ratios_without_last_block": "Mean of ratios, without the last block",
@@ -22,6 +23,7 @@ _LABELS = {
     "refusal_log_odds": "The model's odds of refusing",
     "shuffled": "Probe on shuffled labels",
     "softmax": "Softmax mixer",
+    "text": "Text so far",
     "tfidf": "TF-IDF",
 }
 _MARKUP = re.compile(r"[<>&$]|%(?=\{)")

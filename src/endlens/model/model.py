@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self
 
 import torch
 from jaxtyping import Float
@@ -17,11 +18,13 @@ from endlens.identity import Identity, Layout
 from endlens.model.parts.head import Head
 from endlens.model.parts.loading import load_pretrained
 from endlens.model.recording import Recording
+from endlens.model.replying import Decoding, Writing, taken_rows
 from endlens.model.running.attention_weights import attention_rows
 from endlens.model.running.engine import Engine, Running
 from endlens.model.running.requests import Patch, Reader, Request, Taps
 from endlens.model.running.sampling import ReplySettings
-from endlens.model.text.tokens import Encoder, Tokens
+from endlens.model.running.sites import Sites, sites_of
+from endlens.model.text.tokens import Encoder
 from endlens.model.weighing import Weighing
 from endlens.model.wrapping import Wrapping
 from endlens.prompts.messages import Prompt, as_prompts
@@ -161,8 +164,11 @@ class Model:
         chat: bool = True,
     ) -> Trace:
         """The states at the last token, at the last token of the user's text, or at all tokens."""
-        if positions not in get_args(Positions):
-            raise InputError(f"positions must be one of {get_args(Positions)}, not {positions!r}.")
+        if positions not in ("last", "user", "all"):
+            raise InputError(
+                f"positions must be 'last', 'user' or 'all', not {positions!r}. "
+                "For 'reply', use trace_and_generate."
+            )
         batch, taps = as_prompts(prompts), self.taps(layers, sublayers)
         encoded = self.encoder.encode(batch, chat)
         sequences = [tokens.ids for tokens in encoded]
@@ -171,7 +177,7 @@ class Model:
             sequences = [ids[: start + 1] for ids, start in zip(sequences, starts, strict=True)]
         recording = Recording(taps, sequences, positions == "all", starts)
         self.complete("Tracing", recording.requests, Reader(taps))
-        return self._as_trace(recording, batch, positions, chat)
+        return self._as_trace(*recording.rows, taps, batch, positions, chat)
 
     def generate(
         self,
@@ -180,10 +186,14 @@ class Model:
         *,
         until: Callable[[str], bool] | None = None,
         chat: bool = True,
+        temperature: float = 0.0,
+        seed: int = 0,
     ) -> list[str]:
-        """Greedy replies. Each stops early once `until` is true of its text so far."""
-        taps = Taps((self.depth,))
-        return self._reply(as_prompts(prompts), taps, max_new_tokens, until, chat)[1]
+        """Replies, by default greedy. Each stops early once `until` is true of its text so far."""
+        decoding = Decoding(max_new_tokens, temperature, seed, until)
+        writings = self.writings(as_prompts(prompts), decoding, chat)
+        self.complete("Generating", [w.request for w in writings], Reader(Taps((self.depth,))))
+        return [writing.text() for writing in writings]
 
     def trace_and_generate(
         self,
@@ -192,12 +202,44 @@ class Model:
         *,
         until: Callable[[str], bool] | None = None,
         sublayers: bool = False,
+        layers: Iterable[int] | None = None,
+        positions: Literal["last", "reply"] = "last",
         chat: bool = True,
+        temperature: float = 0.0,
+        seed: int = 0,
     ) -> tuple[Trace, list[str]]:
-        """`trace` and `generate` from one prefill."""
-        batch, taps = as_prompts(prompts), self.taps(None, sublayers)
-        recording, replies = self._reply(batch, taps, max_new_tokens, until, chat)
-        return self._as_trace(recording, batch, "last", chat), replies
+        """`trace` and `generate` from the same passes. With `positions="reply"`, a prompt's rows
+        are its last token and then each token of its reply."""
+        if positions not in ("last", "reply"):
+            raise InputError(f"positions must be 'last' or 'reply', not {positions!r}.")
+        batch, taps = as_prompts(prompts), self.taps(layers, sublayers)
+        decoding = Decoding(max_new_tokens, temperature, seed, until, positions == "reply")
+        writings = self.writings(batch, decoding, chat)
+        self.complete("Generating", [writing.request for writing in writings], Reader(taps))
+        trace = self.trace_of(writings, batch, taps, chat)
+        return trace, [reply.text for reply in trace.replies]
+
+    def writings(
+        self,
+        prompts: Sequence[Prompt],
+        decoding: Decoding,
+        chat: bool,
+        places: Sequence[int] | None = None,
+    ) -> list[Writing]:
+        """Replies whose requests are yet to be run. `places` are the prompts' in a longer list."""
+        encoder = self.encoder
+        placed = zip(encoder.encode(prompts, chat), places or range(len(prompts)), strict=True)
+        return [Writing(encoder, tokens, decoding, place) for tokens, place in placed]
+
+    def trace_of(
+        self, writings: Sequence[Writing], prompts: Sequence[Prompt], taps: Taps, chat: bool
+    ) -> Trace:
+        """The states of finished replies, which give them up."""
+        lengths = tuple(len(writing.rows) for writing in writings)
+        positions: Positions = "reply" if writings[0].request.observes_reply else "last"
+        rows = taken_rows(writings, len(taps.layers))
+        trace = self._as_trace(*rows, lengths, taps, prompts, positions, chat)
+        return replace(trace, replies=tuple(writing.written() for writing in writings))
 
     def trace_and_weigh(
         self, prompts: Iterable[Prompt], answers: Sequence[Sequence[int]], *, chat: bool = True
@@ -209,7 +251,7 @@ class Model:
         weighing = Weighing(sequences, answers, self.context_length)
         self.complete("Tracing", [*recording.requests, *weighing.requests], Reader(taps))
         weights = weighing.log_probabilities(recording.states[:, -1], self.unembed)
-        return self._as_trace(recording, batch, "last", chat), weights
+        return self._as_trace(*recording.rows, taps, batch, "last", chat), weights
 
     def unembed(
         self, states: Float[Tensor, "... width"], tokens: list[int] | None = None
@@ -242,12 +284,29 @@ class Model:
         replaced by that of prompt `donors[prompt]`."""
         encoded, depth = self.encoder.encode(trace.prompts, trace.chat), self.depth
         sequences = [tokens.ids for tokens in encoded for _ in range(depth + 1)]
-        recording = Recording(Taps((depth,)), sequences)
         states = trace.states[list(donors)].flatten(0, 1)
-        for index, (request, state) in enumerate(zip(recording.requests, states, strict=True)):
-            request.patch = Patch(index % (depth + 1), state)
-        self.complete("Swapping states", recording.requests, Reader(recording.taps))
-        return recording.states.view(len(trace), depth + 1, -1)
+        patches = [
+            Patch(index % (depth + 1), len(ids) - 1, state)
+            for index, (ids, state) in enumerate(zip(sequences, states, strict=True))
+        ]
+        return self.patched(sequences, patches).view(len(trace), depth + 1, -1)
+
+    def patched(
+        self, sequences: Sequence[Ids], patches: Sequence[Patch]
+    ) -> Float[Tensor, "patch width"]:
+        """The endpoint that each sequence reaches under its patch."""
+        if not self._wrapping.current().engine.can_skip_blocks:
+            patches = [replace(patch, unpatched=None) for patch in patches]
+        recording = Recording(Taps((self.depth,)), sequences)
+        for request, patch in zip(recording.requests, patches, strict=True):
+            request.patch = patch
+        self.complete("Patching", recording.requests, Reader(recording.taps))
+        return recording.states[:, 0]
+
+    def sites(self, ids: Ids, first: int) -> Sites:
+        """The vectors that a patch could replace, from one token on."""
+        with self._wrapping.current(to_run=True).engine.lending(self.is_customised) as (runner, _):
+            return sites_of(runner, ids, first)
 
     def attention(self, prompt: Prompt, chat: bool = True) -> dict[int, Float[Tensor, " token"]]:
         """For each softmax layer, the last position's weight on each token, averaged over heads."""
@@ -301,48 +360,27 @@ class Model:
             self.submit(requests, reader) as running,
             progress.step(title, len(requests)) as advance,
         ):
-            left = len(requests)
-            while left:
-                running.wait(lambda: running.open < left)  # noqa: B023 - called before it changes
-                done, left = left, running.open
-                running.raise_error()
-                advance(done - left)
-
-    def _reply(
-        self,
-        prompts: list[Prompt],
-        taps: Taps,
-        max_new_tokens: int,
-        until: Callable[[str], bool] | None,
-        chat: bool,
-    ) -> tuple[Recording, list[str]]:
-        if max_new_tokens < 1:
-            raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-        encoder = self.encoder
-        encoded = encoder.encode(prompts, chat)
-
-        def text(tokens: Tokens, reply: list[int]) -> str:
-            return tokens.open_thought + encoder.decode(reply, continued=tokens.is_continued)
-
-        recording = Recording(taps, [tokens.ids for tokens in encoded])
-        for tokens, request in zip(encoded, recording.requests, strict=True):
-            request.limit = max_new_tokens
-            if until:
-                request.is_settled = partial(lambda t, reply: until(text(t, reply)), tokens)
-        self.complete("Generating", recording.requests, Reader(taps))
-        return recording, list(map(text, encoded, (each.reply for each in recording.requests)))
+            for _ in running.as_they_end():
+                advance(1)
 
     def _as_trace(
-        self, recording: Recording, prompts: list[Prompt], positions: Positions, chat: bool
+        self,
+        states: Tensor,
+        mid: Tensor,
+        lengths: tuple[int, ...],
+        taps: Taps,
+        prompts: Sequence[Prompt],
+        positions: Positions,
+        chat: bool,
     ) -> Trace:
         current = self._wrapping.last
         blocks = current.engine.twin.anatomy.blocks
         return Trace(
-            states=recording.states,
-            mid=recording.mid if recording.taps.mid else None,
-            layers=recording.taps.layers,
+            states=states,
+            mid=mid if taps.mid else None,
+            layers=taps.layers,
             prompts=tuple(prompts),
-            lengths=recording.lengths,
+            lengths=lengths,
             positions=positions,
             chat=chat and current.encoder.has_template,
             mixers=tuple(block.kind for block in blocks),

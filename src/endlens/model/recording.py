@@ -21,7 +21,7 @@ class Recording:
     ) -> None:
         """Every token is kept, or else one: that at its start, and by default the last."""
         counts = [len(ids) if every_token else 1 for ids in sequences]
-        self.lengths = tuple(counts)
+        self._lengths = tuple(counts)
         starts = starts or [len(ids) - n for ids, n in zip(sequences, counts, strict=True)]
         self.taps, self._tensors = taps, [torch.empty(0), torch.empty(0)]
         *firsts, total = accumulate(counts, initial=0)
@@ -37,8 +37,9 @@ class Recording:
         return self._tensors[0]
 
     @property
-    def mid(self) -> Tensor:
-        return self._tensors[1]
+    def rows(self) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+        """The states, the midpoints, and each sequence's count of rows."""
+        return self._tensors[0], self._tensors[1], self._lengths
 
 
 def _write(

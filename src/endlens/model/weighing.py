@@ -10,6 +10,9 @@ from torch import Tensor
 from endlens.batching import Ids
 from endlens.errors import PromptError
 from endlens.model.running.requests import Request
+from endlens.stats import Array
+
+Unembed = Callable[[Tensor, list[int] | None], Tensor]
 
 _PROMPTS_AT_ONCE = 64
 
@@ -32,20 +35,39 @@ class Weighing:
             for stem in stems
         ]
 
-    def log_probabilities(self, endpoints: Tensor, unembed: Callable[[Tensor], Tensor]) -> Tensor:
+    def log_probabilities(self, endpoints: Tensor, unembed: Unembed) -> Tensor:
         """[prompt, answer], given the prompts' own endpoints."""
+        firsts = _next(endpoints, [answer[0] for answer in self._answers], unembed)
+        return self._with_later_tokens(firsts, unembed)
 
-        def of(states: Tensor, tokens: list[int]) -> Tensor:
-            parts = states.split(_PROMPTS_AT_ONCE)
-            return torch.cat([unembed(part).log_softmax(dim=-1)[:, tokens] for part in parts])
+    def chances(self, endpoints: Tensor, unembed: Unembed) -> Array:
+        """The same as `exclusive_chances`, for which no other first token need be weighed."""
+        firsts = unembed(endpoints, [answer[0] for answer in self._answers])
+        return exclusive_chances(self._with_later_tokens(firsts, unembed).numpy(), self._answers)
 
-        total = of(endpoints, [answer[0] for answer in self._answers])
-        for column, answer in enumerate(self._answers):
-            for place, token in enumerate(answer[1:]):
-                read = self._endpoints[answer[:-1]]
+    def _with_later_tokens(self, total: Tensor, unembed: Unembed) -> Tensor:
+        for stem, read in self._endpoints.items():
+            columns = [i for i, answer in enumerate(self._answers) if answer[:-1] == stem]
+            for place in range(len(stem)):
                 states = torch.stack([read[index][place] for index in range(len(total))])
-                total[:, column] += of(states, [token])[:, 0]
+                tokens = [self._answers[column][place + 1] for column in columns]
+                total[:, columns] += _next(states, tokens, unembed)
         return total
+
+
+def exclusive_chances(log_probabilities: Array, answers: Sequence[Sequence[int]]) -> Array:
+    """[prompt, answer], which sum to 1. "1" is not credited with the times that it begins "10"."""
+    chances = np.exp(log_probabilities - log_probabilities.max(axis=1, keepdims=True))
+    for short in sorted(range(len(answers)), key=lambda i: -len(answers[i])):
+        for long, ids in enumerate(answers):
+            if len(ids) > len(answers[short]) and ids[: len(answers[short])] == answers[short]:
+                chances[:, short] -= chances[:, long]
+    return np.asarray(chances.clip(0) / chances.clip(0).sum(axis=1, keepdims=True))
+
+
+def _next(states: Tensor, tokens: list[int], unembed: Unembed) -> Tensor:
+    parts = states.split(_PROMPTS_AT_ONCE)
+    return torch.cat([unembed(part, None).log_softmax(dim=-1)[:, tokens] for part in parts])
 
 
 def _keep(endpoints: dict[int, Tensor], index: int, rows: Tensor) -> None:

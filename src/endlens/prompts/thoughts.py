@@ -31,6 +31,20 @@ _MARK = re.compile(
 )
 
 
+def has_ended_a_thought(reply: str) -> bool:
+    return any(mark["end"] for mark in _MARK.finditer(reply))
+
+
+def closing(reply: str) -> str:
+    """The text that would end a thought that is still open."""
+    marks = list(_MARK.finditer(reply))
+    if not marks or marks[-1]["end"]:
+        return ""
+    if marks[-1][0] == _CHANNEL:
+        return f"<|end|><|start|>assistant{_CHANNEL}final{_MESSAGE}"
+    return f"\n{_PAIRS[marks[-1][0]]}"
+
+
 def without_thoughts(reply: str) -> tuple[str, bool]:
     """The text outside thoughts, and whether one is still open."""
     pieces: list[str] = []

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from endlens import figures
-from endlens.figures import findings, words
+from endlens.figures import findings, reply_findings, words
 from endlens.figures.catalogue import refusal_label
 from endlens.figures.chart import Chart
 from endlens.figures.evaluation import false_alarms
@@ -42,6 +42,7 @@ def _environment() -> Environment:
     environment.globals.update(
         words=words,
         findings=findings,
+        reply_findings=reply_findings,
         opening=opening,
         shown_scorers=shown,
         Estimate=Estimate,

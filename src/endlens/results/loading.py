@@ -6,7 +6,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from endlens import artifacts
 from endlens.errors import ArtifactError
-from endlens.results import Result, comparison, evaluation, study  # noqa: F401 - every kind
+from endlens.results import Result, causes, comparison, evaluation, study  # noqa: F401 - every kind
 
 FILE_NAME = "results.json"
 

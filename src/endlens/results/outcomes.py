@@ -7,6 +7,7 @@ from endlens.errors import InputError
 from endlens.results import Result
 from endlens.results.held_out import HeldOut, Label, Packed
 from endlens.results.probe import Probe
+from endlens.results.reply import OverReply
 from endlens.stats import Array, Band, Estimate, LayerEstimate
 
 GIVEN, OWN_ANSWER, REFUSAL = (
@@ -75,6 +76,8 @@ class DecisionGap(Result):
     held_out: HeldOut | None = field(default=None, repr=False)
     probes: Packed | None = field(default=None, repr=False)
     """[layer, contrast, width + 1]: weights and then a bias, fitted on all the prompts."""
+    reply: OverReply | None = field(default=None, repr=False)
+    """The same decision across the replies. All else is read before them."""
 
     @property
     def prompts(self) -> int:

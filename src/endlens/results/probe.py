@@ -43,7 +43,10 @@ class Probe:
         if not hasattr(trace, "at"):
             raise InputError("A probe scores a trace. Make one with model.trace(prompts).")
         self.model.require_weights(trace.model, "probe")
-        return (trace.at(self.layer).double() @ self.weight.double().t() + self.bias).float()
+        return self.score_states(trace.at(self.layer))
+
+    def score_states(self, states: "Tensor") -> "Tensor":
+        return (states.double() @ self.weight.double().t() + self.bias).float()
 
     def save(self, path: str | Path) -> None:
         fields = {"model": asdict(self.model), "layer": self.layer, "classes": self.classes}

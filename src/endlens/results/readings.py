@@ -1,8 +1,12 @@
 """What lenses and attention read."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from endlens.results import Result
+from endlens.results.held_out import Label
+
+Colour = Literal["probability", "rank", "kl", "entropy"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,20 @@ class LensView:
     """[layer, position]: the top token after each of `Inspection.tokens`."""
     settles_at: int
     """The first layer from which the top token stays the model's answer."""
+    measures: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)
+    """[layer, position]: the "rank" of the followed token, from 1; and in nats, the "kl" from the
+    last layer's distribution, and the "entropy"."""
+
+
+@dataclass(frozen=True)
+class ProbeReading:
+    layer: int
+    classes: list[Label]
+    tokens: list[str]
+    """The last tokens of the prompt, and then those of the reply."""
+    reply_start: int
+    scores: list[list[float]]
+    """[class, token], or one row that rises toward the second of two classes."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +51,11 @@ class Inspection(Result):
     chord: list[float]
     lenses: dict[str, LensView]
     mixers: list[str]
+    colour: Colour = "probability"
+    """What the map is coloured by. A copy with another value draws that, with no model."""
+    followed: str = ""
+    """The token whose rank is given."""
+    probe: ProbeReading | None = None
 
 
 @dataclass(frozen=True)

@@ -19,40 +19,25 @@ from endlens import artifacts
 from endlens.artifacts import Stored
 from endlens.model import Model
 from endlens.prompts.messages import Prompt
-from endlens.prompts.refusal import is_settled
 from endlens.stats import Array
-from endlens.study.tracing import Plan, TraceOptions
+from endlens.study.tracing import Plan, ReplyOptions, TraceOptions
 from endlens.trace import Trace
 from endlens.trace.store import Store
 from endlens.trace.trace import StoredTrace
 
-_REPLIES_AT_ONCE = 384
-_CODE = ("model/**/*.py", "batching.py", "prompts/refusal.py", "prompts/thoughts.py")
+_CODE = (
+    "model/**/*.py",
+    "batching.py",
+    "prompts/refusal.py",
+    "prompts/thoughts.py",
+    "analysis/positions.py",
+    "study/checkpoints.py",
+)
 
 
 def default_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("ENDLENS_CACHE") or home / "endlens")
-
-
-@dataclass(frozen=True, kw_only=True)
-class _ReplyOptions(TraceOptions):
-    limit: int
-    early: bool
-    decoding: object
-    """The model's own settings, here only to be part of the job."""
-
-    def batches(self, order: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
-        """Large and even, since a small batch decodes slowly."""
-        return [rows.tolist() for rows in np.array_split(order, -(-len(order) // _REPLIES_AT_ONCE))]
-
-    def work(self, model: Model, prompts: Sequence[Prompt]) -> Stored:
-        until = is_settled if self.early else None
-        trace, replies = model.trace_and_generate(
-            prompts, self.limit, until=until, sublayers=self.sublayers, chat=self.chat
-        )
-        tensors, fields = trace.to_stored()
-        return tensors, fields | {"replies": replies}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +72,7 @@ class CachedModel:
     def trace(
         self, title: str, prompts: Sequence[Prompt], sublayers: bool = False, chat: bool = True
     ) -> Trace:
-        return self._opened(self._filled(title, prompts, TraceOptions(sublayers, chat=chat)))
+        return self.opened(self.filled(title, prompts, TraceOptions(sublayers, chat=chat)))
 
     def trace_and_reply(
         self,
@@ -99,16 +84,18 @@ class CachedModel:
         chat: bool = True,
     ) -> tuple[Trace, list[str]]:
         """`early` stops each reply once its refusal label is settled."""
-        decoding = self._model.reply_settings
-        options = _ReplyOptions(sublayers, chat=chat, limit=limit, early=early, decoding=decoding)
-        store = self._filled(title, prompts, options)
-        return self._opened(store), store.fields()["replies"]
+        settings = self._model.reply_settings
+        options = ReplyOptions(
+            sublayers, chat=chat, limit=limit, settings=settings, until_settled=early
+        )
+        trace = self.opened(self.filled(title, prompts, options))
+        return trace, [reply.text for reply in trace.replies]
 
     def trace_and_weigh(
         self, title: str, prompts: Sequence[Prompt], answers: Sequence[Sequence[int]], chat: bool
     ) -> tuple[Trace, Array]:
-        store = self._filled(title, prompts, _AnswerOptions(chat=chat, answers=answers))
-        return self._opened(store), np.array(store.fields()["log_probabilities"])
+        store = self.filled(title, prompts, _AnswerOptions(chat=chat, answers=answers))
+        return self.opened(store), np.array(store.fields()["log_probabilities"])
 
     def patched_endpoints(self, trace: Trace, donors: Sequence[int]) -> Tensor:
         def work() -> Stored:
@@ -127,12 +114,12 @@ class CachedModel:
     def _store_for(self, job: object, shards: int, prompts: int) -> Store:
         return Store.in_cache(self._folder, (self._key, job), shards, prompts)
 
-    def _filled(self, title: str, prompts: Sequence[Prompt], options: TraceOptions) -> Store:
+    def filled(self, title: str, prompts: Sequence[Prompt], options: TraceOptions) -> Store:
         plan = Plan.of(self._model, prompts, options, self._store_for)
         plan.run(self._model, title)
         return plan.store
 
-    def _opened(self, store: Store) -> Trace:
+    def opened(self, store: Store) -> Trace:
         return StoredTrace(store, self._model.identity)  # it may have been stored by another name
 
 

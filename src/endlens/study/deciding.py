@@ -6,21 +6,20 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from endlens.analysis.answers import SAMPLE_PROMPTS, as_written_by, tokens_of
 from endlens.analysis.classes import FOLDS, MOST_CLASSES, checked_labels, classes_of
 from endlens.analysis.decision import REPLY_TOKENS, decision_gap
 from endlens.errors import InputError
-from endlens.model import Model
+from endlens.model import Model, exclusive_chances
 from endlens.prompts.files.columns import listed, shortened
 from endlens.prompts.files.labels import answers_by_class
 from endlens.prompts.messages import Prompt, as_messages, as_prompts
 from endlens.prompts.refusal import is_refusal
 from endlens.results.held_out import Label
 from endlens.results.outcomes import GIVEN, OWN_ANSWER, REFUSAL, DecisionGap
-from endlens.stats import Array
+from endlens.results.reply import Origin
 from endlens.study.cache import CachedModel, default_folder
+from endlens.study.reasoning import CUE, STOP_RATE, Replied, ReplyPlan
 from endlens.trace import Trace
 
 _OUTCOMES = ("answered", "refused")
@@ -45,6 +44,12 @@ def decide(
     chat: bool = True,
     fit_lenses: bool = False,
     reply_tokens: int = REPLY_TOKENS,
+    over_reply: int | None = None,
+    count_from: Origin = "start",
+    temperature: float = 0.0,
+    cue: str = CUE,
+    stop_rate: float = STOP_RATE,
+    time_stop: bool = False,
     cache: str | Path | None = None,
     seed: int = 0,
 ) -> DecisionGap:
@@ -52,7 +57,12 @@ def decide(
 
     The decision is `labels`; or with only `answers`, the model's own choice among those; or with
     neither, refusal. `answers` lists the words that the model may answer, or maps classes to them.
+
+    `over_reply` also follows the decision across replies of up to so many tokens, and the model's
+    choice is then the answer that its reply ends in. The five options after it are for that.
     """
+    if over_reply is None and (count_from != "start" or temperature or time_stop):
+        raise InputError("count_from, temperature and time_stop are for over_reply. Give it too.")
     batch = as_prompts(prompts)
     given = None if labels is None else checked_labels(labels, len(batch))
     classes = [] if given is None else classes_of(batch, given, groups)
@@ -75,6 +85,29 @@ def decide(
         shared = f", after the opening {asked.opening!r} that all answers share"
         return replace(found, decision=decision + shared * bool(asked.opening))
 
+    def analyse_refusal(trace: Trace, refused: list[bool | None]) -> DecisionGap:
+        _varied([None if each is None else _OUTCOMES[each] for each in refused])
+        # Named only afterwards, or the names might be taken for the words of an answer.
+        found = analyse(_Asked(trace), refused, REFUSAL)
+        tokens = dict(zip(_OUTCOMES, found.readout_tokens.values(), strict=True))
+        return replace(found, classes=[*_OUTCOMES], readout_tokens=tokens)
+
+    if over_reply is not None:
+        plan = ReplyPlan(over_reply, count_from, temperature, cue, stop_rate, time_stop)
+        words = named or {each: each for each in classes if isinstance(each, str)}
+        replied = Replied(model, cached, batch, words, plan, chat, seed)
+        outcomes: Sequence[Label | None]
+        if given is None and named is None:
+            outcomes = refused = [is_refusal(reply.text) for reply in replied.trace.replies]
+            found = analyse_refusal(replied.before_the_reply(), refused)
+        else:
+            outcomes = given or _varied(replied.choices, replied.unanswered)
+            choices = replied.choices if any(c is not None for c in replied.choices) else None
+            asked = _Asked(replied.before_the_reply(), choices, named)
+            found = analyse(
+                asked, outcomes, GIVEN if given else f"{OWN_ANSWER}, read from its reply"
+            )
+        return replace(found, reply=replied.analysed(outcomes, groups))
     if named is not None:
         asked = _weighed(model, cached, batch, named, chat)
         if given is None:
@@ -83,12 +116,7 @@ def decide(
     if given is not None:
         return analyse(_Asked(cached.trace("Tracing", batch, chat=chat)), given, GIVEN)
     trace, replies = cached.trace_and_reply("Asking", batch, reply_tokens, True, chat=chat)
-    refused = [is_refusal(reply) for reply in replies]
-    _varied([None if each is None else _OUTCOMES[each] for each in refused])
-    # Named only afterwards, or the names might be taken for the words of an answer.
-    found = analyse(_Asked(trace), refused, REFUSAL)
-    tokens = dict(zip(_OUTCOMES, found.readout_tokens.values(), strict=True))
-    return replace(found, classes=[*_OUTCOMES], readout_tokens=tokens)
+    return analyse_refusal(trace, [is_refusal(reply) for reply in replies])
 
 
 def _by_class(
@@ -124,7 +152,7 @@ def _weighed(
         opening = ""
     trace, weights = cached.trace_and_weigh("Asking", prompts, tokens, chat)
     classes = list(answers)
-    choices = [classes[best] for best in _exclusive(weights, tokens).argmax(axis=1)]
+    choices = [classes[best] for best in exclusive_chances(weights, tokens).argmax(axis=1)]
     return _Asked(trace, [*choices], dict(zip(classes, words, strict=True)), opening)
 
 
@@ -137,24 +165,17 @@ def _continued(prompt: Prompt, opening: str, chat: bool) -> Prompt:
     return [*earlier, last, {"role": "assistant", "content": opening}]
 
 
-def _exclusive(log_probabilities: Array, tokens: list[list[int]]) -> Array:
-    """Probabilities, up to a factor. "1" is not credited with the times that it begins "10"."""
-    chances = np.exp(log_probabilities - log_probabilities.max(axis=1, keepdims=True))
-    for short in sorted(range(len(tokens)), key=lambda i: -len(tokens[i])):
-        for long, ids in enumerate(tokens):
-            if len(ids) > len(tokens[short]) and ids[: len(tokens[short])] == tokens[short]:
-                chances[:, short] -= chances[:, long]
-    return np.asarray(chances)
-
-
-def _varied(choices: list[Label | None]) -> list[Label | None]:
+def _varied(choices: list[Label | None], unanswered: str = "") -> list[Label | None]:
     counts = Counter(choice for choice in choices if choice is not None)
     if not counts:
-        raise InputError("No reply could be labelled. If the model thinks first, read more of it.")
+        raise InputError(
+            unanswered or "No reply could be labelled. If the model thinks first, read more of it."
+        )
     if sum(count >= FOLDS for count in counts.values()) < 2:
         tally = ", ".join(f"{shortened(name)} for {n:,}" for name, n in counts.most_common())
+        cause = "Too few replies of a class" if unanswered else "One answer wins too often to study"
         raise InputError(
-            f"One answer wins too often to study: the outcome was {tally} of {len(choices):,} "
-            f"prompts, and two outcomes need at least {FOLDS} each. Give other prompts, or labels."
+            f"{cause}: the outcome was {tally} of {len(choices):,} prompts, and two outcomes need "
+            f"at least {FOLDS} each. {unanswered or 'Give other prompts, or labels.'}"
         )
     return choices

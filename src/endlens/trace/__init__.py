@@ -1,5 +1,5 @@
 """The central value, and its store on disk."""
 
-from endlens.trace.trace import MixerKind, Positions, Trace
+from endlens.trace.trace import MixerKind, Positions, Trace, Written
 
-__all__ = ["MixerKind", "Positions", "Trace"]
+__all__ = ["MixerKind", "Positions", "Trace", "Written"]

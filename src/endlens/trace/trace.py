@@ -21,18 +21,33 @@ from endlens.prompts.messages import Prompt
 from endlens.results.provenance import Provenance
 from endlens.trace.store import Store
 
-Positions = Literal["last", "user", "all"]
+Positions = Literal["last", "user", "all", "reply"]
 MixerKind = Literal["softmax", "recurrent", "none"]
 
 _STAMP = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+
+
+@dataclass(frozen=True)
+class Written:
+    """The reply to one prompt."""
+
+    text: str
+    tokens: tuple[str, ...]
+    """The prompt's last token, and with `positions="reply"` each of the reply's after it."""
+    length: int
+    """In tokens. The one that ends a turn is not among them."""
+    thought_end: int | None
+    """The place in the reply, counted from 1, of the token that closes its first thought."""
+    is_cut: bool
+    """Whether it reached the most tokens allowed."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
     """States before the final norm, on the CPU, in the model's dtype and the order given.
 
-    A row is a prompt. With `positions="all"` a row is a token, and `lengths` says how many rows
-    each prompt has.
+    A row is a prompt. With `positions="all"` or `"reply"` a row is a token, and `lengths` says how
+    many rows each prompt has.
     """
 
     states: Float[Tensor, "row layer width"]
@@ -47,6 +62,8 @@ class Trace:
     parallel_blocks: bool
     """Whether mixer and MLP read the same input. `mid` is then input plus mixer output."""
     model: Identity
+    replies: tuple[Written, ...] = ()
+    """One for each prompt, if the trace was made while they were written."""
 
     @staticmethod
     def load(folder: str | Path) -> "Trace":
@@ -72,6 +89,11 @@ class Trace:
     def endpoints(self) -> Float[Tensor, "row width"]:
         return self.at(self.model.depth)
 
+    @property
+    def tokens(self) -> list[str]:
+        """Each row's token as text, in a trace that has `replies`."""
+        return [token for reply in self.replies for token in reply.tokens]
+
     def select(self, prompts: Sequence[int]) -> "Trace":
         """The trace of some of the prompts, by index."""
         if any(isinstance(i, bool) or "bool" in str(getattr(i, "dtype", "")) for i in prompts):
@@ -87,6 +109,7 @@ class Trace:
             mid=None if self.mid is None else self.mid[rows],
             prompts=tuple(self.prompts[i] for i in prompts),
             lengths=tuple(self.lengths[i] for i in prompts),
+            replies=tuple(self.replies[i] for i in prompts if self.replies),
         )
 
     def parts(self) -> Iterator["Trace"]:
@@ -94,10 +117,10 @@ class Trace:
         yield self
 
     def require_whole_flights(self, purpose: str) -> None:
-        if self.positions == "all" or len(self.layers) != self.model.depth + 1:
+        if self.positions in ("all", "reply") or len(self.layers) != self.model.depth + 1:
             raise InputError(
                 f"{purpose} needs one position a prompt, at every layer. "
-                "Trace without layers= and positions='all'."
+                "Trace without layers=, and with positions='last'."
             )
 
     def provenance(self, seed: int | None, **inputs: object) -> Provenance:
@@ -111,6 +134,8 @@ class Trace:
         fields = {
             name: value for name, value in vars(self).items() if name not in ("states", "mid")
         }
+        replies = list(map(asdict, fields.pop("replies")))
+        fields |= {"replies": replies} if replies else {}
         return tensors, {**fields, "model": asdict(self.model)}
 
     @classmethod
@@ -127,7 +152,9 @@ class Trace:
                     "Only traces of the same layers, positions and chat can be joined."
                 )
         mids = [part.mid for part in parts if part.mid is not None]
+        replies = [reply for part in parts for reply in part.replies]
         return Trace(
+            replies=tuple(replies if all(part.replies for part in parts) else ()),
             states=torch.cat([part.states for part in parts]),
             mid=torch.cat(mids) if len(mids) == len(parts) else None,
             prompts=tuple(prompt for part in parts for prompt in part.prompts),
@@ -169,7 +196,8 @@ class StoredTrace(Trace):
     def _selected(self, prompts: Sequence[int]) -> Trace:
         if not prompts:
             return next(self.parts()).select([])
-        chosen = {name: [self._fields[name][i] for i in prompts] for name in ("prompts", "lengths")}
+        names = self._fields.keys() & {"prompts", "lengths", "replies"}
+        chosen = {name: [self._fields[name][i] for i in prompts] for name in names}
         return Trace.from_stored(self._gathered(prompts, ["states", "mid"]), self._fields | chosen)
 
     def _read(self, shard: int) -> Stored:
@@ -204,6 +232,10 @@ class StoredTrace(Trace):
 def _attributes(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "model": Identity.from_dict(fields["model"]),
+        "replies": tuple(
+            Written(**each | {"tokens": tuple(each["tokens"])})
+            for each in fields.get("replies", ())
+        ),
         **{name: tuple(fields[name]) for name in ("layers", "prompts", "lengths", "mixers")},
         **{name: fields[name] for name in ("positions", "chat", "parallel_blocks")},
     }

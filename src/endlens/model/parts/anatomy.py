@@ -8,7 +8,7 @@ earlier children add up to and from which the later ones add up to the block's o
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count, pairwise
+from itertools import chain, count, pairwise, repeat
 from typing import Any, Self
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from endlens.errors import ModelError
 from endlens.identity import Layout
-from endlens.model.parts.hooks import hooking
+from endlens.model.parts.hooks import first_tensor, hooking
 from endlens.trace import MixerKind
 
 _RECURRENT_TYPES = ("linear", "mamba", "conv", "recurrent")
@@ -34,6 +34,8 @@ class Block:
     parallel: bool = False
     lone: bool = False
     """Whether the block has a single sublayer."""
+    outputs: int = 0
+    """How many it returns in a tuple, or 0 if it returns the bare stream."""
 
     @property
     def has_mid(self) -> bool:
@@ -64,6 +66,7 @@ class _Call:
     given: Tensor
     left: int = 0
     made: Tensor | None = None
+    outputs: int = 0
 
 
 def dissect(network: nn.Module, ids: Tensor, layout: Layout, config: Any) -> Anatomy:
@@ -71,8 +74,8 @@ def dissect(network: nn.Module, ids: Tensor, layout: Layout, config: Any) -> Ana
     stack = _find_blocks(network, calls, ids.shape[1], layout)
     types = getattr(config, "layer_types", None) or ()
     blocks = tuple(
-        _dissect_block(call, _within(calls, call), str(types[i]) if i < len(types) else "", layout)
-        for i, call in enumerate(stack)
+        replace(_dissect_block(call, _within(calls, call), str(kind), layout), outputs=call.outputs)
+        for call, kind in zip(stack, chain(types, repeat("")), strict=False)
     )
     after = [call for call in calls if call.entered > stack[-1].left]
     head = (
@@ -94,14 +97,15 @@ def _watch(network: nn.Module, ids: Tensor) -> list[_Call]:
         running[module] = _Call(module, next(clock), given.clone())
         calls.append(running[module])
 
-    def leave(module: nn.Module, made: Tensor) -> None:
-        if call := running.pop(module, None):
+    def leave(module: nn.Module, output: Any) -> None:
+        if (made := first_tensor(output)) is not None and (call := running.pop(module, None)):
             call.left, call.made = next(clock), made.clone()
+            call.outputs = len(output) if isinstance(output, tuple | list) else 0
 
     with hooking() as hooks:
         for module in network.modules():
             hooks.before(module, partial(enter, module))
-            hooks.after(module, partial(leave, module))
+            hooks.after_whole(module, partial(leave, module))
         output = network(input_ids=ids, use_cache=False)
     if getattr(output, "logits", None) is None:
         raise ModelError("The model gives no logits. Wrap a causal language model with its head.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -19,12 +20,14 @@ from endlens.model.running.flat import FlatLane
 from endlens.model.running.jobs import Job, Kind
 from endlens.model.running.lanes import Lane, PaddedLane, PlainLane
 from endlens.model.running.products import Products
-from endlens.model.running.requests import Reader, Request
+from endlens.model.running.requests import Reader, Request, Taps
 from endlens.model.running.runner import Runner
 from endlens.model.running.sampling import ReplySettings
 from endlens.model.running.scheduler import Limits, Scheduler
+from endlens.model.running.sites import sites_of
 
 UNLIMITED = 1 << 20
+_NO_REPLY = ReplySettings((), 1.0)
 # Past these, the model's attention goes by more than distance, which a short check can't show.
 _REACH_FIELDS = ("attention_chunk_size", "index_topk")
 
@@ -52,6 +55,19 @@ class Running:
         """Run until all have ended, or `is_ready`."""
         self.scheduler.run_until(lambda: not self.open or is_ready())
 
+    def take_ended(self) -> Iterator[Request]:
+        """Those that have ended since the last call."""
+        for job in self.jobs:
+            while job.ended:
+                yield job.ended.popleft()
+
+    def as_they_end(self) -> Iterator[Request]:
+        """Run until all have ended, or raise the first error among them."""
+        while self.open or any(job.ended for job in self.jobs):
+            self.wait(lambda: any(job.ended for job in self.jobs))
+            self.raise_error()
+            yield from self.take_ended()
+
     def raise_error(self) -> None:
         for job in self.jobs:
             if job.error:
@@ -66,7 +82,7 @@ class Running:
 class Engine:
     def __init__(self, network: Any, layout: Layout, probe: Ids, is_private: bool) -> None:
         """`is_private` says that no one else holds the model, or ever has."""
-        self.lock = lock_of(network)
+        self.lock, self._probe = lock_of(network), probe
         twins = twins_of(network)
         twin, device = twins[network], _input_device(network)
         config = network.config.get_text_config(decoder=True)
@@ -122,6 +138,21 @@ class Engine:
         for job in jobs:
             self.scheduler.submit(job)
         return Running(self.scheduler, jobs)
+
+    @cached_property
+    def can_skip_blocks(self) -> bool:
+        """Whether the last block alone gives the same endpoint, from the states before it. It
+        can't where a block reads an earlier one's keys, as Gemma 4's do."""
+        ids, depth, ends = self._probe[:4], self.twin.depth, list[torch.Tensor]()
+        with self.lock:
+            sites = sites_of(self.twin, ids, 2)
+        same = sites.patch("stream", depth - 1, 2, sites.at("stream", depth - 1, 2))
+        for patch in (replace(same, unpatched=None), same):
+            request = Request(ids, 3, ends.append, patch=patch)
+            with self.submit([request], Reader(Taps((depth,))), _NO_REPLY, None, False) as running:
+                running.wait()
+        tolerance = max(1e-5, 2 * torch.finfo(self.twin.dtype).eps)
+        return len(ends) == 2 and bool(ends[0].dist(ends[1]) <= tolerance * ends[0].norm())
 
     def release_memory(self) -> None:
         self.scheduler.tidy(empty_cache=True)

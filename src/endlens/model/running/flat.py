@@ -7,6 +7,7 @@ crosses tokens is routed here: softmax attention to `tiles`, and recurrent mixer
 import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
 from itertools import accumulate, count
@@ -52,7 +53,8 @@ class FlatLane:
         return lane
 
     def batches(self, segments: Sequence[Segment]) -> Iterator[Sequence[Segment]]:
-        yield segments
+        for skip in sorted({segment.skip for segment in segments}):
+            yield [segment for segment in segments if segment.skip == skip]
 
     @torch.inference_mode()
     def run(self, work: Pass, pool: KeyPool) -> Tensor | None:
@@ -62,7 +64,7 @@ class FlatLane:
         arguments = self.runner.arguments(ids[None], positions[None])
         token = _row.set(row)
         try:
-            with attending_with(self.runner, _NAME):
+            with attending_with(self.runner, _NAME), _skipping(self.runner, work.segments):
                 endpoints = self.runner.run(work, row.places, arguments, narrow=True)
         finally:
             _row.reset(token)
@@ -76,7 +78,8 @@ class _Row:
         self.lane, self._segments, self._pool = lane, segments, pool
         self.places = [0, *accumulate(map(len, segments))][:-1]
         self._slots = lane.runner.tensor(np.concatenate([s.slots[-len(s) :] for s in segments]))
-        self._calls = count()
+        skipped = lane.runner.anatomy.blocks[: segments[0].skip]
+        self._calls = count(sum(block.kind == "softmax" for block in skipped))
         self._tiles: dict[tuple[int | None, torch.device], Tiles] = {}
 
     @cached_property
@@ -95,6 +98,33 @@ class _Row:
         attend = partial(_eager, module, options) if self.lane.eager else partial(_fused, options)
         tiles = self._tiles[window, query.device]
         return tiles.attend(query[0].transpose(0, 1), self._pool, layer, attend)[None]
+
+
+@contextmanager
+def _skipping(runner: Runner, segments: Sequence[Segment]) -> Iterator[None]:
+    """The blocks before a patch give the states that are known, in place of working them out."""
+    known = []
+    for segment in segments:
+        if (patch := segment.patch) and patch.skip and patch.unpatched is not None:
+            first = int(segment.positions[0]) - patch.position
+            known.append(patch.unpatched[first : first + len(segment)])
+    states = torch.cat(known)[None] if known else None
+
+    def give(outputs: int, *args: Any, **kwargs: Any) -> Any:
+        given = first_tensor(args or kwargs)
+        assert states is not None and given is not None
+        stream = states.to(given.device)
+        return (stream, *[None] * (outputs - 1)) if outputs else stream
+
+    with ExitStack() as undoing:
+        for block in runner.anatomy.blocks[: segments[0].skip]:
+            fields = vars(block.module)
+            if "forward" in fields:  # accelerate's
+                undoing.callback(fields.update, forward=fields["forward"])
+            else:
+                undoing.callback(fields.pop, "forward")
+            fields["forward"] = partial(give, block.outputs)
+        yield
 
 
 def _attend(

@@ -56,14 +56,13 @@ class Seat:
         if request.ended or first >= length or (request.reply and not request.observes_reply):
             return
         parts: list[Tensor] = []
-        for node in reversed(self.leaf.path()):
-            if sum(map(len, parts)) < length - first and node.rows is not None:
-                parts.insert(0, node.rows)
-        self.observed = length
+        wanted, self.observed = length - first, length
+        for piece in (each for node in self.leaf.path()[::-1] for each in reversed(node.rows)):
+            parts.append(piece[-wanted:])
+            if (wanted := wanted - len(piece)) <= 0:
+                break
         try:
-            if request.observe(
-                (parts[0] if len(parts) == 1 else torch.cat(parts))[first - length :]
-            ):
+            if request.observe(parts[0] if len(parts) == 1 else torch.cat(parts[::-1])):
                 request.end()
             request.was_observed = True
         except Exception as error:
@@ -86,6 +85,7 @@ class Job:
         """Those whose prompts are not done, with common prefixes side by side."""
         self.decoding: list[Seat] = []
         self.open = len(requests)
+        self.ended: deque[Request] = deque()
         self.error: Exception | None = None
 
     def seat(self, prefixes: Prefixes) -> None:
@@ -106,6 +106,7 @@ class Job:
         for seat in [seat for seat in self.decoding if seat.request.ended]:
             self.error = self.error or seat.request.error
             self.decoding.remove(seat)
+            self.ended.append(seat.request)
             self.open -= 1
             prefixes.release(seat.leaf, self.kind.cache_bytes)
 
@@ -114,7 +115,8 @@ class Job:
         # Any row of a cached prefix may be wanted later.
         first_read = 0 if self.kind.cache_bytes else request.start
         # A reply needs the last token's logits, which no prefix keeps.
-        shared = len(ids) - bool(request.limit or request.patch) if lane.shares else 0
+        shared = request.patch.position if request.patch else len(ids) - bool(request.limit)
+        shared *= lane.shares
         branch = request.branch if lane.recurrent and self.kind.cache_bytes else None
         node = prefixes.hold(self._owner, ids[:shared], first_read, branch)
         if shared == len(ids):

@@ -11,14 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from endlens.batching import Ids, shared_length
 from endlens.model.running.pool import KeyPool
 
 _NOTHING: Ids = np.empty(0, dtype=np.int64)
-_NODE_BYTES = 2048  # about what Python spends on one
+_NODE_BYTES, _PIECE_BYTES = 2048, 400  # about what Python spends on each
 
 
 @dataclass(eq=False)
@@ -32,7 +31,9 @@ class Node:
     users: int = 0
     computed: int = 0
     slots: Ids = field(default_factory=lambda: _NOTHING)
-    rows: Tensor | None = None
+    rows: list[Tensor] = field(default_factory=list)
+    """In the pieces that steps gave. To join them would copy a whole reply for each token."""
+    row_count: int = 0
     state: Any = None
     """What a lane needs to go on after the computed tokens, besides the pool."""
     children: dict[Hashable, "Node"] = field(default_factory=dict)
@@ -49,9 +50,19 @@ class Node:
         return nodes[::-1]
 
     def store(self, offset: int, rows: Tensor) -> None:
-        known = [] if self.rows is None else [self.rows]
-        if len(fresh := rows[self.first_read + sum(map(len, known)) - offset :]):
-            self.rows = torch.cat([*known, fresh])
+        if len(fresh := rows[self.first_read + self.row_count - offset :]):
+            self.rows.append(fresh.clone())  # a view would keep the whole step's rows alive
+            self.row_count += len(fresh)
+
+    def cut_rows(self, count: int) -> list[Tensor]:
+        """Keep the first `count` rows, and return the others."""
+        pieces, self.rows, rest = self.rows, [], []
+        self.row_count = min(self.row_count, count)
+        for piece in pieces:
+            self.rows += [piece[:count]] if count > 0 else []
+            rest += [piece[max(count, 0) :]] if count < len(piece) else []
+            count -= len(piece)
+        return rest
 
     def split(self, at: int) -> "Node":
         """Move the first tokens to a new parent, and return it."""
@@ -59,8 +70,9 @@ class Node:
         read = max(at - self.first_read, 0)
         upper = Node(self.parent, self.key, self.ids[:at], min(self.first_read, at), self.users)
         upper.computed, upper.slots = min(self.computed, at), self.slots[:at]
-        if self.rows is not None:
-            upper.rows, self.rows = self.rows[:read], self.rows[read:]
+        upper.rows, upper.row_count = self.rows, self.row_count
+        self.rows = upper.cut_rows(read)
+        self.row_count -= upper.row_count
         if self.computed <= at:
             upper.state, self.state = self.state, None
         if self.key is not None:
@@ -128,7 +140,7 @@ class Prefixes:
         self._pool.give_back(tail.slots[tail.computed :])
         tail.ids, tail.slots = tail.ids[: tail.computed], tail.slots[: tail.computed]
         # A pass that was abandoned has left a row for a token that it did not finish.
-        tail.rows = None if tail.rows is None else tail.rows[: tail.computed]
+        tail.cut_rows(tail.computed)
         parent, matched = _follow(tail.parent, tail.ids)
         for node in parent.path()[held:]:
             node.users += 1
@@ -143,15 +155,15 @@ class Prefixes:
         return tail
 
     def _size(self, node: Node) -> int:
-        tensors = [node.rows, *(node.state.values() if isinstance(node.state, dict) else ())]
-        held = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        tensors = [*node.rows, *(node.state.values() if isinstance(node.state, dict) else ())]
+        held = sum(tensor.nbytes + _PIECE_BYTES for tensor in tensors)
         return _NODE_BYTES + held + len(node.slots) * (self._slot_bytes + 16)
 
     def _free(self, node: Node) -> None:
         assert node.parent is not None
         self._pool.give_back(node.slots)
         node.parent.children.pop(node.key, None)
-        node.rows = node.state = None
+        node.rows, node.row_count, node.state = [], 0, None
 
 
 def _follow(node: Node, ids: Ids) -> tuple[Node, int]:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from torch import Tensor
 
 from endlens.batching import Ids
+
+Site = Literal["stream", "mixer", "mlp"]
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,24 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Patch:
-    """A state that takes the place of the last prompt token's own, at one layer."""
+    """A vector that takes the place of a prompt token's own: its state at a layer, or what the
+    mixer or the MLP of the block before that layer gives."""
 
     layer: int
-    state: Tensor
+    position: int
+    vector: Tensor
+    site: Site = "stream"
+    unpatched: Tensor | None = None
+    """[token, width], from `position` on: the states after the blocks that it leaves alone. With
+    them, a lane need not run those blocks."""
+
+    @property
+    def blocks_before(self) -> int:
+        return self.layer - (self.site != "stream")
+
+    @property
+    def skip(self) -> int:
+        return 0 if self.unpatched is None else self.blocks_before
 
 
 @dataclass(eq=False)

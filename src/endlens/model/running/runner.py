@@ -1,6 +1,7 @@
 """One forward pass of the model's own code, read at chosen tokens and stopped when all is read."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from endlens.batching import Ids
 from endlens.errors import ModelError
 from endlens.model.parts.anatomy import Anatomy, Block
 from endlens.model.parts.hooks import Hooks, hooking
-from endlens.model.running.requests import Taps
+from endlens.model.running.requests import Site, Taps
 from endlens.model.running.segments import Segment
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
@@ -64,7 +65,7 @@ class Runner:
         """
         with hooking() as hooks, suppress(_AllRead):
             tapped = _Tapped(self, work, places, hooks)
-            if narrow and work.depth:
+            if narrow and work.depth and (work.depth, "mlp") not in tapped.patches:
                 tapped.narrow_mlp(
                     self.anatomy.blocks[work.depth - 1], arguments["input_ids"].numel()
                 )
@@ -101,10 +102,17 @@ class _Tapped:
         self._states: dict[int, Tensor] = {}
         self._mids: dict[int, Tensor] = {}
         self.endpoints: Tensor | None = None
-        patches = [(each.patch, at + len(each) - 1) for each, at in placed if each.patch]
-        for layer in {patch.layer for patch, _ in patches}:
-            states = {at: patch.state for patch, at in patches if patch.layer == layer}
-            self.at(layer, partial(_patched, states))
+        self.patches: dict[tuple[int, Site], dict[int, Tensor]] = defaultdict(dict)
+        for each, at in placed:
+            if (patch := each.patch) and patch.position in each.positions:
+                place = at + patch.position - int(each.positions[0])
+                self.patches[patch.layer, patch.site][place] = patch.vector
+        for (layer, site), vectors in self.patches.items():
+            if site == "stream":
+                self.at(layer, partial(_patched, vectors))
+            else:
+                sublayer = getattr(runner.anatomy.blocks[layer - 1], site)
+                hooks.after(sublayer, partial(_patched, vectors))
         if len(self._reads):
             for layer in work.taps.blocks:
                 self._tap_mid(runner.anatomy.blocks[layer - 1], layer)
@@ -167,7 +175,7 @@ def _pick(stream: Tensor, picks: Tensor) -> Tensor:
     return stream.reshape(-1, stream.shape[-1]).index_select(0, picks.to(stream.device))
 
 
-def _patched(states: dict[int, Tensor], stream: Tensor) -> Tensor:
+def _patched(vectors: dict[int, Tensor], stream: Tensor) -> Tensor:
     flat = stream.reshape(-1, stream.shape[-1]).clone()
-    flat[list(states)] = torch.stack(list(states.values())).to(flat)
+    flat[list(vectors)] = torch.stack(list(vectors.values())).to(flat)
     return flat.view(stream.shape)

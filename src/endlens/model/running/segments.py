@@ -52,6 +52,11 @@ class Segment:
     def positions(self) -> Ids:
         return np.arange(len(self.slots) - len(self), len(self.slots))
 
+    @property
+    def skip(self) -> int:
+        """How many of the first blocks need not run."""
+        return self.patch.skip if self.patch else 0
+
     @cached_property
     def wave(self) -> int:
         """How many segments of the step must run before it."""

@@ -53,6 +53,7 @@ class Step:
                 more = min(more, max(room - self.tokens, 0))
             if segment is None and more:
                 segment = self._begin(node)
+                segment.patch = request.patch if node.key is None else None
             if segment is not None:
                 segment.stop, self.tokens = stop + more, self.tokens + more
                 segment.keeps_state |= segment.stop < len(node) or bool(request.limit)
@@ -62,7 +63,6 @@ class Step:
                 return False
         if route and seat.leaf.key is None:
             route[-1].needs_logits = bool(request.limit) and not seat.is_closing
-            route[-1].patch = request.patch
             wanted = request.observes_reply or self._kind.cache_bytes
             route[-1].is_read = bool(wanted or not request.reply)
         self.complete.add(seat)

@@ -139,10 +139,14 @@ class Encoder:
         pieces = np.array_split(ids[opening:], count) if count else []
         return [np.concatenate([ids[:opening], piece]) for piece in pieces]
 
-    def following(self, prompt: Tokens, text: str) -> list[int]:
-        """Plain text as the tokens that it has after this prompt. Alone it may have others:
+    def marks(self, text: str) -> list[int]:
+        """Text of our own, whose control strings are meant as such."""
+        return list(map(int, self._tokenize([text], add_special_tokens=False)[0][0]))
+
+    def following(self, earlier: str, text: str) -> list[int]:
+        """Plain text as the tokens that it has after other text. Alone it may have others:
         SentencePiece puts a space before a text."""
-        for before in (prompt.text[-_TAIL_CHARACTERS:], "\n"):
+        for before in (earlier[-_TAIL_CHARACTERS:], "\n"):
             opening, whole = (
                 ids.tolist()
                 for ids, _ in self._tokenize([before, before + text], add_special_tokens=False)
