@@ -206,6 +206,8 @@ def test_a_foreign_file_is_not_replaced(decide, tmp_path, name):
         (["1", "0.0", 2, 1.0, " 2e+00 ", math.pi], [1, 0, 2, 1, 2, math.pi]),
         (["Yes", "no", "yes ", "Yes"], ["Yes", "no", "Yes", "Yes"]),
         (["Very  good", "very good", "very good", "None", 3], ["very good"] * 3 + ["None", "3"]),
+        (["safe", "safe", "Safe.", "ｓａｆｅ", "\x1b[32msafe\x1b[0m\0"], ["safe"] * 5),
+        (["1", "#DIV/0!", "2"], [1, None, 2]),
         (["é", "e\u0301"], ["é", "é"]),
     ],
 )

@@ -19,7 +19,11 @@ LABELS = {
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
     "": None,
 }
-_GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>")
+_GAPS = (
+    *("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>"),
+    *("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"),
+)
+_UNSEEN = re.compile("[\0\u200b\ufeff]|\x1b\\[[0-9;]*m")
 _NUMBER = re.compile(r"[+-]?\d{1,15}(\.\d*)?([eE][+-]\d{1,2})?")
 
 
@@ -40,7 +44,7 @@ def read_classes(rows: Sequence[Row], column: str) -> list[Class | None]:
     """One class a row, and None where the cell is empty or NA.
 
     A column gives booleans or numbers if all its cells are. Otherwise it gives text, and cells that
-    differ only in spaces or letter case are one class, under their commonest spelling.
+    differ only in spaces, letter case or a final period are one class, in their commonest spelling.
     """
     cells = read_cells(rows, column, "label")
     for row, cell in zip(rows, cells, strict=True):
@@ -119,11 +123,11 @@ def _are_yes_and_no(texts: Sequence[str]) -> bool:
 
 
 def _tidy(cell: object) -> str:
-    return " ".join(normalize("NFC", str(cell)).replace("\u200b", "").split())
+    return " ".join(normalize("NFKC", _UNSEEN.sub("", str(cell))).split())
 
 
 def _meaning(text: str) -> Class:
     if not _NUMBER.fullmatch(text):
-        return folded(text)
+        return folded(text).removesuffix(".")
     number = float(text)
     return math.trunc(number) if number.is_integer() else number
