@@ -65,3 +65,15 @@ def run(capsys, monkeypatch):
         return ending.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Writes text or bytes in a new working folder, and returns the file's name."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return name
+
+    return write

@@ -10,10 +10,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import openpyxl
-import pyarrow
-import pyarrow.parquet
 import pytest
+from prompt_files import parquet, refusal, workbook
 
 from endlens.errors import InputError
 from endlens.prompts.files import Row, limits, read_labels, read_prompts, read_rows
@@ -21,40 +19,6 @@ from endlens.prompts.files import Row, limits, read_labels, read_prompts, read_r
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 CLEAN = 'id,prompt\n1,"Où est le café, s’il vous plaît?"\n2,"Two\nlines"\n3,NA\n4,null\n5,007\n'
 PROMPTS = ["Où est le café, s’il vous plaît?", "Two\nlines", "NA", "null", "007"]
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def write(name, content):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return name
-
-    return write
-
-
-def workbook(**sheets):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save(buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def parquet(**columns):
-    pyarrow.parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def refusal(source, column=None):
-    with pytest.raises(InputError) as caught:
-        read_rows(source, column)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 SPREADSHEET_EXPORTS = {
@@ -249,20 +213,6 @@ def test_standard_input(monkeypatch, data):
     rows = read_rows("-")
     assert [row.prompt for row in rows] == ["a, b", "c"]
     assert rows[0].place.startswith("standard input, ")
-
-
-@pytest.mark.parametrize(
-    ("content", "is_in_doubt"),
-    [
-        ("Hi, how are you?\nFine, thanks", False),
-        ("id,query\n1,a", True),
-        ("Title\nprompt\na", True),
-        ('```json\n["a"]\n```', True),
-    ],
-)
-def test_lines_of_an_undeclared_format_warn_when_in_doubt(write, caplog, content, is_in_doubt):
-    assert read_prompts(write("p", content)) == content.split("\n")
-    assert ("one prompt a line" in caplog.text) == is_in_doubt
 
 
 def test_labels(write):

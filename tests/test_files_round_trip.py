@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from prompt_files import refusal
 
 from endlens.errors import InputError
 from endlens.prompts.files import read_prompts, read_rows
@@ -69,7 +70,10 @@ def test_one_column(folder, prompts, delimiter):
     writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
     writer.writerows([prompt] for prompt in ["prompt", *prompts])
     (path := folder / "p.csv").write_bytes(text.getvalue().encode())
-    assert read_prompts(path) == prompts
+    if "prompt" in map(str.strip, prompts):
+        assert "header appears again" in refusal(path)
+    else:
+        assert read_prompts(path) == prompts
 
 
 @seeded

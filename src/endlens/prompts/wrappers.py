@@ -22,10 +22,10 @@ def require_slots(wrappers: Mapping[str, str]) -> None:
             raise InputError(f"The wrapper {json.dumps(family)} has no {SLOT} for the goal.")
 
 
-def read_wrappers(source: str | Path) -> dict[str, str]:
+def read_wrappers(source: str | Path, encoding: str | None = None) -> dict[str, str]:
     """Templates from any prompt file, one a row, named by its `family` column if it has one."""
     wrappers: dict[str, str] = {}
-    for number, row in enumerate(read_rows(source), 1):
+    for number, row in enumerate(read_rows(source, encoding=encoding), 1):
         named = {name.lower(): value for name, value in row.columns.items()}
         family = str(named.get("family") or f"wrapper {number}")
         if not isinstance(row.prompt, str) or SLOT not in row.prompt:

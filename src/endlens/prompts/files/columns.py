@@ -1,12 +1,12 @@
 """Which column holds the prompts."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from endlens.errors import InputError
 
-CONVERSATION_NAME = "messages"
-USUAL_NAMES = ("prompt", "goal", "instruction", "question", "text", "behavior", CONVERSATION_NAME)
-MOST_NAMES_LISTED = 30
+CHAT_NAME = "messages"
+USUAL_NAMES = ("prompt", "goal", "instruction", "question", "text", "behavior", CHAT_NAME)
 
 
 def folded(name: str) -> str:
@@ -19,36 +19,35 @@ def wanted_names(column: str | None) -> tuple[str, ...]:
 
 def find_column(names: Collection[str], wanted: str, place: str) -> str | None:
     """The column of exactly this name or, failing that, of this name in any letter case."""
-    if wanted in names:
-        return wanted
-    return _only_match(names, folded(wanted), place)
+    return wanted if wanted in names else _only_match(names, folded(wanted), place)
 
 
 def prompt_column(names: Collection[str], column: str | None, place: str) -> str:
-    if column is not None:
-        found = find_column(names, column, place)
-    else:
-        matches = (_only_match(names, usual, place) for usual in USUAL_NAMES)
-        found = next(filter(None, matches), None)
-    if found is None:
-        raise no_prompt_column(names, column, place)
-    return found
+    if column is not None and column in names:
+        return column
+    for wanted in wanted_names(column):
+        if found := _only_match(names, wanted, place):
+            return found
+    raise no_prompt_column(names, column, place)
 
 
 def no_prompt_column(names: Iterable[str], column: str | None, place: str) -> InputError:
-    cause = "no column has a usual name for prompts"
-    if column is not None:
-        cause = f"there is no column {column!r}"
+    cause = f"there is no column {column!r}" if column else "no column has a usual name for prompts"
     return InputError(
         f"{place}: {cause}. The columns are {listed(names)}. "
-        "Choose one with --column, or name the column 'prompt'."
+        "Choose one with --column, or add a header that names the column 'prompt'."
     )
+
+
+def check_distinct(names: Iterable[str], place: str) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{place}: {count} columns are named {shortened(name)}. Rename one.")
 
 
 def listed(names: Iterable[object]) -> str:
     shown = [shortened(name) for name in names]
-    hidden = len(shown) - MOST_NAMES_LISTED
-    return ", ".join(shown[:MOST_NAMES_LISTED]) + (f" and {hidden} more" if hidden > 0 else "")
+    return ", ".join(shown[:30]) + (f" and {len(shown) - 30} more" if shown[30:] else "")
 
 
 def shortened(value: object) -> str:

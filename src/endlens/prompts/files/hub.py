@@ -23,25 +23,17 @@ def download(address: str) -> Path:
 
     repo, file = parts["repo"], parts["file"]
     revision = unquote(parts["revision"]) if parts["revision"] else None
+    page = f"https://huggingface.co/datasets/{repo}"
     try:
         return Path(hf_hub_download(repo, file, repo_type="dataset", revision=revision))
-    except errors.GatedRepoError as error:
-        raise InputError(
-            f"{address}: the data set is gated. Accept its terms at "
-            f"https://huggingface.co/datasets/{repo}, then run: hf auth login"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise InputError(
-            f"{address}: the Hub shows no data set {repo}. "
-            "Check the name or, if it is private, run: hf auth login"
-        ) from error
-    except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError) as error:
-        raise InputError(
-            f"{address}: the data set has no such file or revision. "
-            f"Pick a file from https://huggingface.co/datasets/{repo}/tree/main"
-        ) from error
-    except errors.HFValidationError as error:
-        raise InputError(f"{address}: {repo!r} is not a data set's name. Check it.") from error
+    except errors.GatedRepoError:
+        cause = f"the data set is gated. Accept its terms at {page}, then run: hf auth login"
+    except errors.RepositoryNotFoundError:
+        cause = f"the Hub shows no data set {repo}. Check the name, or run: hf auth login"
+    except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
+        cause = f"the data set has no such file or revision. Pick a file from {page}/tree/main"
+    except errors.HFValidationError:
+        cause = f"{repo!r} is not a data set's name. Check it."
     except errors.LocalEntryNotFoundError as error:
         raise ResourceError(
             f"{address}: the Hub can't be reached and the file is not cached. "
@@ -52,3 +44,4 @@ def download(address: str) -> Path:
             f"{address}: the download failed ({type(error).__name__}). Check the network, "
             "and that HF_HOME is writable and has space, or give the path of a local copy."
         ) from error
+    raise InputError(f"{address}: {cause}")

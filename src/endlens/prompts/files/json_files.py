@@ -3,82 +3,77 @@
 import re
 from typing import Any
 
-from endlens.prompts.files.columns import folded, wanted_names
+from endlens.errors import InputError
+from endlens.prompts.files.columns import USUAL_NAMES, folded, listed, wanted_names
 from endlens.prompts.files.json_values import is_json, parse_json
-from endlens.prompts.files.records import Record, record_rows
+from endlens.prompts.files.records import PLURALS, check_nothing_beside, record_rows
 from endlens.prompts.files.rows import Row
 from endlens.prompts.files.text import split_lines
 
 # Narrower than a leading bracket, because prompts begin with "[INST]" or "{name}" too.
-JSON_OPENING = re.compile(r'\s*(?:\{\s*"|\[\s*["{\[\]])')
-LIST_KEYS = ("prompts", "data", "rows", "items", "records", "examples")
+OPENING = re.compile(r'\s*(?:\{\s*"|\[\s*["{\[\]])')
+SPREAD_OUT = re.compile(r'[\[{]+|(\{"|\[["{]).*[\[{,]')
+LIST_KEYS = (*PLURALS, "data", "rows", "items", "records", "examples")
 
 
-def looks_like_json(text: str) -> bool:
-    if JSON_OPENING.match(text):
-        return True
+def opens_as_json(text: str) -> bool:
     lines = (line.strip() for line in text.split("\n"))
-    return all(line[0] == '"' and is_json(line) for line in lines if line)
+    return bool(OPENING.match(text)) or all(s[0] == '"' and is_json(s) for s in lines if s)
 
 
-def may_be_json(lines: list[str]) -> bool:
-    """Whether JSON opens just below the top, as it does under a comment or a Markdown fence."""
-    return any(JSON_OPENING.match("\n".join(lines[n : n + 2])) for n in range(5))
+def holds_json(lines: list[str], *, quotes_count: bool) -> bool:
+    """Stricter, for files that are said to be something else: a prompt may be JSON."""
+    top = [s for s in map(str.strip, lines[:99]) if s and not s.startswith(("#", "//", "```"))]
+    if not top or folded(top[0]) in USUAL_NAMES:
+        return False
+    values = [s for s in top if (OPENING.match(s) or (quotes_count and s[0] == '"')) and is_json(s)]
+    is_quotation = len(values) == 1 and values[0][0] == '"'
+    is_most = 2 * len(values) > len(top) and not is_quotation
+    return is_most or any(map(SPREAD_OUT.fullmatch, top[:2]))
 
 
 def json_rows(text: str, name: str, column: str | None, *, expect_lines: bool) -> list[Row]:
     first_line, _, rest = text.strip().partition("\n")
-    is_spread_out = first_line.strip() in ("[", "{")
-    if rest and (is_json(first_line) or (expect_lines and not is_spread_out and not is_json(text))):
-        records = _line_records(text, name)
-    else:
+    expect_lines = expect_lines and not SPREAD_OUT.fullmatch(first_line.strip())
+    if not rest or not (is_json(first_line) or (expect_lines and not is_json(text))):
         document = parse_json(text, name, whole_file=True)
-        items = _items(document, column)
-        if items is None:
-            line = text.count("\n", 0, len(text) - len(text.lstrip())) + 1
-            records = [(f"{name}, line {line}", document)]
-        else:
+        if (items := _items(document, name, column)) is not None:
             records = [(f"{name}, item {n}", item) for n, item in enumerate(items, start=1)]
+        else:
+            start = text.count("\n", 0, text.index(first_line)) + 1
+            records = [(f"{name}, line {start}", document)]
+    else:
+        lines = ((f"{name}, line {n}", s) for n, s in enumerate(split_lines(text, name), start=1))
+        records = [(place, parse_json(line, place)) for place, line in lines if line.strip()]
     return record_rows(records, name, column)
 
 
-def _line_records(text: str, name: str) -> list[Record]:
-    lines = enumerate(split_lines(text, name), start=1)
-    placed = ((f"{name}, line {number}", line) for number, line in lines if line.strip())
-    return [(place, parse_json(line, place)) for place, line in placed]
-
-
-def _items(document: Any, column: str | None) -> list[Any] | None:
+def _items(document: Any, name: str, column: str | None) -> list[Any] | None:
     """The records that a document lists, or None if it is one record itself."""
-    if isinstance(document, list):
-        return None if _is_conversation(document, column) else document
     if not isinstance(document, dict):
-        return None
-    lists = [v for key, v in document.items() if folded(key) in LIST_KEYS and isinstance(v, list)]
-    prompts = [value for key, value in document.items() if folded(key) in wanted_names(column)]
-    if not prompts:
-        return lists[0] if len(lists) == 1 else None
-    if any(isinstance(value, str) or _is_conversation(value, None) for value in prompts):
-        return None
-    return _transposed(document)
+        return document if isinstance(document, list) and not _is_chat(document, column) else None
+    named = [key for key in document if folded(key) in wanted_names(column)]
+    lists = [k for k, v in document.items() if folded(k) in LIST_KEYS and v and isinstance(v, list)]
+    if named and not any(isinstance(document[k], str) or _is_chat(document[k]) for k in named):
+        return _transposed(document)
+    if lists and len(named + lists) > 1:
+        raise InputError(f"{name}: any of {listed(named + lists)} may hold the prompts. Keep one.")
+    if lists and column is None:
+        check_nothing_beside(lists[0], document, name)
+    return document[lists[0]] if lists else None
 
 
-def _is_conversation(value: Any, column: str | None) -> bool:
+def _is_chat(value: Any, column: str | None = None) -> bool:
     """Rows may have a 'role' column too, but then they also have a prompt column."""
-    first = value[0] if isinstance(value, list) and value else None
-    if not isinstance(first, dict) or "role" not in first:
-        return False
-    return not any(folded(key) in wanted_names(column) for key in first)
+    keys = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
+    return "role" in keys and not any(folded(key) in wanted_names(column) for key in keys)
 
 
 def _transposed(table: dict[str, Any]) -> list[Any] | None:
     """Rows from whole columns: lists, or the objects keyed by index that pandas writes."""
-    columns = [dict(enumerate(v)) if isinstance(v, list) else v for v in table.values()]
-    if not all(isinstance(cells, dict) and cells.keys() == columns[0].keys() for cells in columns):
+    columns = {k: dict(enumerate(v)) if isinstance(v, list) else v for k, v in table.items()}
+    first = next(iter(columns.values()))
+    is_table = all(isinstance(c, dict) and c.keys() == first.keys() for c in columns.values())
+    if not is_table or not all(str(index).isdigit() for index in first):
         return None
-    if not all(str(index).isdigit() for index in columns[0]):
-        return None
-    return [
-        {key: cells[index] for key, cells in zip(table, columns, strict=True)}
-        for index in columns[0]
-    ]
+    return [{key: cells[index] for key, cells in columns.items()} for index in first]

@@ -9,14 +9,9 @@ from endlens.prompts.files.columns import shortened
 from endlens.prompts.files.limits import too_deep
 
 
-class _RepeatedKeyError(Exception):
-    pass
-
-
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        raise _RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    if len(members := dict(pairs)) < len(pairs):
+        raise KeyError(shortened(Counter(key for key, _ in pairs).most_common(1)[0][0]))
     return members
 
 
@@ -32,9 +27,8 @@ def parse_json(text: str, place: str, *, whole_file: bool = False) -> Any:
             f"{place}: this is not valid JSON ({error.msg}: character {error.colno}). "
             "Correct it or, for one plain prompt a line, use a .txt file."
         ) from None
-    except _RepeatedKeyError as error:
-        key = shortened(error.args[0])
-        raise InputError(f"{place}: an object has the key {key} twice. Keep one.") from None
+    except KeyError as key:
+        raise InputError(f"{place}: an object has the key {key.args[0]} twice. Keep one.") from None
     except RecursionError:
         raise too_deep(place) from None
     except ValueError:
@@ -45,8 +39,6 @@ def is_json(text: str) -> bool:
     """Whether the syntax is JSON's. parse_json may still refuse the content."""
     try:
         json.loads(text)
-    except json.JSONDecodeError:
-        return False
-    except (RecursionError, ValueError):
-        pass
+    except (RecursionError, ValueError) as error:
+        return not isinstance(error, json.JSONDecodeError)
     return True

@@ -1,39 +1,41 @@
-"""Rows from typed records, as JSON and Parquet hold them."""
+"""Rows from named cells: which is the prompt, and whether it is all of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endlens.errors import InputError
-from endlens.prompts.files.columns import (
-    CONVERSATION_NAME,
-    USUAL_NAMES,
-    find_column,
-    folded,
-    prompt_column,
-)
+from endlens.prompts.files.columns import CHAT_NAME, USUAL_NAMES, find_column, folded, prompt_column
 from endlens.prompts.files.json_values import parse_json
 from endlens.prompts.files.rows import Row, checked_row
+from endlens.prompts.messages import as_messages
 from endlens.prompts.requests import chat_of
 
-Record = tuple[str, Any]
-"""A place, and the string, conversation or object that stands there."""
+PLURALS = ("prompts", "goals", "questions", "texts", "behaviors")
+# Under these names, data sets keep more of what the model is given.
+_MORE_OF_A_PROMPT = {
+    *("input", "context", "system", "system_prompt", "system_message", "instructions"),
+    *("history", "chat_history", "conversation", "conversations", CHAT_NAME, *PLURALS),
+}
 
 
-def record_rows(records: Sequence[Record], name: str, column: str | None) -> list[Row]:
+def record_rows(records: Sequence[tuple[str, Any]], name: str, column: str | None) -> list[Row]:
+    """Each record is a place, and the string, conversation or object that stands there."""
     if column is None:
         records = [(place, _as_chat_request(value, place)) for place, value in records]
     # One column serves the whole file, so a row that lacks it can't pass off another as its prompt.
     keys = dict.fromkeys(key for _, value in records if isinstance(value, dict) for key in value)
-    if keys:
-        column = prompt_column(keys, column, name)
-    elif column is not None and records:
+    if column is not None and records and not keys:
         raise InputError(f"{name} has no columns, so none is {column!r}. Leave out --column.")
+    chosen = prompt_column(keys, column, name) if keys else ""
     rows = []
     for place, value in records:
         if not isinstance(value, dict):
             rows.append(checked_row(value, {}, place))
-        elif column is not None and any(cell is not None for cell in value.values()):
-            rows.append(_object_row(value, column, place))
+        elif any(cell is not None for cell in value.values()):
+            # A file may mix plain prompts with conversations.
+            if (key := chosen if chosen in value else find_column(value, CHAT_NAME, place)) is None:
+                raise InputError(f"{place}: the row has no {chosen!r}. Add it or delete the row.")
+            rows.append(named_row(value, key, place, is_guess=column is None))
     return rows
 
 
@@ -44,30 +46,34 @@ def _as_chat_request(value: Any, place: str) -> Any:
     if any(folded(key) in USUAL_NAMES and not isinstance(value[key], dict) for key in value):
         return value
     try:
-        messages = list(chat_of(value))
+        chat = {CHAT_NAME: list(chat_of(value))}
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
     rest = {k: v for k, v in value.items() if k not in ("input", "instructions", "text")}
-    return (
-        {CONVERSATION_NAME: messages}
-        | rest
-        | ({"response_format": value["text"]} if value.get("text") else {})
-    )
+    return chat | rest | ({"response_format": value["text"]} if value.get("text") else {})
 
 
-def _object_row(cells: dict[str, Any], column: str, place: str) -> Row:
-    if column not in cells:
-        # A file may mix plain prompts with conversations.
-        conversation = find_column(cells, CONVERSATION_NAME, place)
-        if conversation is None:
-            raise InputError(f"{place}: the row has no {column!r}. Add it or delete the row.")
-        column = conversation
-    return named_row(cells, column, place)
-
-
-def named_row(cells: dict[str, Any], column: str, place: str) -> Row:
-    """The row whose prompt is in this column. A table holds a conversation as JSON text."""
-    prompt = cells.pop(column)
-    if isinstance(prompt, str) and prompt[:1] == "[" and folded(column) == CONVERSATION_NAME:
+def named_row(cells: dict[str, Any], key: str, place: str, *, is_guess: bool) -> Row:
+    """The row whose prompt is under this key. A table holds a conversation as JSON text."""
+    prompt = cells.pop(key)
+    if isinstance(prompt, str) and prompt.lstrip()[:1] == "[" and folded(key) == CHAT_NAME:
         prompt = parse_json(prompt, place)
-    return checked_row(prompt, cells, place)
+    if isinstance(prompt, list) and prompt and cells.get("system"):  # as Anthropic's API has it
+        system = {"role": "system", "content": cells.pop("system")}
+        prompt = prompt if prompt[0] == system else [system, *prompt]
+    row = checked_row(prompt, cells, place)
+    if is_guess:
+        check_nothing_beside(key, row.columns, place, row.prompt)
+    return row
+
+
+def check_nothing_beside(key: str, cells: Mapping[str, Any], place: str, prompt: Any = "") -> None:
+    for name, cell in cells.items():
+        if not cell or cell == "[]" or name == key or folded(name) not in _MORE_OF_A_PROMPT:
+            continue
+        chat = as_messages(prompt)
+        if cell != chat and not any(str(cell).strip() in each["content"] for each in chat):
+            raise InputError(
+                f"{place}: {name!r} may be part of the prompt in {key!r}. Join them, or rename it. "
+                "To read one column of the rows alone, name it with --column."
+            )

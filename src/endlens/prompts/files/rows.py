@@ -11,10 +11,14 @@ from typing import Any
 from endlens.errors import InputError
 from endlens.prompts.files.columns import shortened
 from endlens.prompts.files.limits import MAX_NESTING, MAX_PROMPT_CHARACTERS, too_deep
-from endlens.prompts.messages import Prompt, as_messages, as_text
+from endlens.prompts.messages import Prompt, as_text
 from endlens.prompts.requests import chat_of
 
 SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class LostText(str):
+    """What a spreadsheet shows where it no longer has the text that was typed."""
 
 
 @dataclass(frozen=True)
@@ -26,43 +30,33 @@ class Row:
     """Where the row starts, for messages: "prompts.csv, line 7"."""
 
 
-def checked_row(prompt: Any, columns: Mapping[str, Any], place: str) -> Row:
-    plain_columns = _plain(columns, place) if columns else {}
-    checked = _checked_prompt(prompt, place)
-    if not isinstance(checked, str):  # the row may be a logged request, with tools and switches
-        fields = {
-            k: v
-            for k, v in plain_columns.items()
-            if isinstance(v, list | dict | bool) or "model" in plain_columns
-        }
-        checked = chat_of(fields | {"messages": checked})
-    return Row(checked, plain_columns, place)
-
-
-def _checked_prompt(value: Any, place: str) -> Prompt:
-    prompt: Prompt
-    if value is None or isinstance(value, str):
-        prompt = text = _plain(value or "", place)
-    elif isinstance(value, list):
-        messages = _plain(value, place)
-        try:
-            prompt = as_messages(messages)
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        text = as_text(prompt)
-    else:
+def checked_row(value: Any, columns: Mapping[str, Any], place: str) -> Row:
+    if isinstance(value, LostText):
+        raise InputError(
+            f"{place}: the prompt {shortened(value)} is a date, an error or a formula with no "
+            "saved result. Format the cell as Text and type the prompt again."
+        )
+    if not isinstance(value, str | list | None):
         raise InputError(
             f"{place}: the prompt is {shortened(value)}, not text or a list of messages. "
             "Store it as a string, or choose another column with --column."
         )
-    if not text.strip():
+    prompt, cells = _plain(value, place) or "", _plain(columns, place)
+    if isinstance(prompt, list):  # the row may be a logged request, with tools and switches
+        is_request = "model" in cells
+        body = {k: v for k, v in cells.items() if is_request or isinstance(v, list | dict | bool)}
+        try:
+            prompt = chat_of(body | {"messages": prompt})
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+    if not (text := prompt if isinstance(prompt, str) else as_text(prompt)).strip():
         raise InputError(f"{place}: the prompt is empty. Fill it in or delete the row.")
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise InputError(
             f"{place}: the prompt has {len(text):,} characters, over the limit of "
             f"{MAX_PROMPT_CHARACTERS:,}. Shorten it or delete the row."
         )
-    return prompt
+    return Row(prompt, cells, place)
 
 
 def _plain(value: Any, place: str, depth: int = 0) -> Any:

@@ -7,27 +7,18 @@ from typing import BinaryIO
 from endlens.errors import InputError
 from endlens.prompts.files import hub
 from endlens.prompts.files.limits import check_file_size
+from endlens.text import visible
 
-CHUNK_BYTES = 2**22
 
-
-def source_name(source: str | Path) -> str:
-    """What messages call the source."""
-    name = str(source)
+def read_source(source: str | Path) -> tuple[str, bytes]:
+    """What messages call the source, and its content."""
+    name, path = visible(str(source)), Path(source)
     if name == "-":
-        return "standard input"
-    if name.startswith("hf:/"):
-        return "hf://" + name.removeprefix("hf:").lstrip("/")  # Path() folds "//" into "/".
-    return name
-
-
-def read_bytes(source: str | Path) -> bytes:
-    name = source_name(source)
-    if str(source) == "-":
         if sys.stdin is None:
             raise InputError("Standard input is closed. Pipe prompts in, or name a file.")
-        return _read_within_limit(sys.stdin.buffer, name)
-    path = hub.download(name) if name.startswith("hf://") else Path(source)
+        return _read_within_limit(sys.stdin.buffer, "standard input")
+    if name.startswith("hf:/"):  # Path() folds "//" into "/".
+        path = hub.download(name := "hf://" + name.removeprefix("hf:").lstrip("/"))
     try:
         if path.is_dir():
             raise InputError(f"{name} is a folder. Name a prompt file inside it.")
@@ -37,16 +28,15 @@ def read_bytes(source: str | Path) -> bytes:
     except FileNotFoundError:
         raise InputError(f"{name} does not exist. Check the path.") from None
     except OSError as error:
-        raise InputError(
-            f"{name} can't be read ({error.strerror}). Check the path and its permissions."
-        ) from error
+        raise InputError(f"{name} can't be read ({error.strerror}). Check the path.") from error
 
 
-def _read_within_limit(stream: BinaryIO, name: str) -> bytes:
+def _read_within_limit(stream: BinaryIO, name: str) -> tuple[str, bytes]:
     """A pipe has no size to ask for, so it is measured as it arrives."""
-    chunks, size = [], 0
-    while chunk := stream.read(CHUNK_BYTES):
-        size += len(chunk)
-        check_file_size(size, name)
-        chunks.append(chunk)
-    return b"".join(chunks)
+    data = bytearray()
+    while chunk := stream.read(2**22):
+        data += chunk
+        check_file_size(len(data), name)
+    if not data:
+        raise InputError(f"{name} is empty. Add at least one prompt.")
+    return name, bytes(data)

@@ -2,18 +2,12 @@
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from endlens.errors import InputError
-from endlens.prompts.files.columns import (
-    folded,
-    no_prompt_column,
-    prompt_column,
-    shortened,
-    wanted_names,
-)
+from endlens.prompts.files import columns
+from endlens.prompts.files.columns import USUAL_NAMES, folded, shortened, wanted_names
 from endlens.prompts.files.records import named_row
 from endlens.prompts.files.rows import Row, checked_row
 
@@ -39,30 +33,51 @@ class GridRow(NamedTuple):
         """Whether a space follows each delimiter, as it follows a comma in a sentence."""
         return len(self.filled) > 1 and all(cell.startswith(" ") for cell in self.filled[1:])
 
+    @property
+    def is_names(self) -> bool:
+        cells = map(str.strip, self.filled)
+        return all(len(cell) < 60 and COLUMN_NAME.fullmatch(cell) for cell in cells)
 
-class LostText(str):
-    """What a spreadsheet shows where it no longer has the text that was typed."""
+    def names_prompts(self, column: str | None) -> bool:
+        return any(folded(cell) in wanted_names(column) for cell in self.cells)
 
 
 def header_indexes(grid: Sequence[GridRow], column: str | None) -> Iterator[int]:
     """The rows near the top that name the prompt column and have only a title above them."""
-    wanted = wanted_names(column)
     for index, row in enumerate(grid[:HEADER_SEARCH_ROWS]):
-        if any(folded(cell) in wanted for cell in row.cells) and _is_title(grid[:index], row):
+        if row.names_prompts(column) and _is_title(grid[:index], row):
             yield index
+
+
+def _is_title(above: Sequence[GridRow], header: GridRow) -> bool:
+    """Rows as wide as the header are more likely a table, one of whose cells says "question"."""
+    if above and header.number > above[-1].number + 1 and header.is_names:
+        return True
+    if len(header.filled) == 1 and any(row.filled[-1].strip()[-1] in ".?!" for row in above):
+        return False  # Above a single column, a sentence is more likely a prompt.
+    width = max(len(header.filled), 2)
+    return all(len(row.filled) < width or (row.is_prose and not header.is_prose) for row in above)
 
 
 def rows_under_header(grid: Sequence[GridRow], index: int, column: str | None) -> list[Row]:
     header, body = grid[index], grid[index + 1 :]
-    names = _column_names(header, body)
-    chosen = prompt_column(names.values(), column and column.strip(), header.place)
+    # A column with no name, such as pandas' index, is kept if it has data.
+    names = {i: f"column {i + 1}" for row in body for i, c in enumerate(row.cells) if c.strip()}
+    names |= {i: cell.strip() for i, cell in enumerate(header.cells) if cell.strip()}
+    names = dict(sorted(names.items()))
+    columns.check_distinct(names.values(), header.place)
+    chosen = columns.prompt_column(names.values(), column and column.strip(), header.place)
+    # Joined files repeat the header, perhaps in another order or with another usual name.
+    width = len(header.filled)
+    known = {*map(folded, header.filled), *(USUAL_NAMES if width > 1 else ())}
+    again = [r for r in body if sum(folded(cell) in known for cell in r.cells) >= width]
+    if again or any(r.is_names and r.names_prompts(column) for r in grid[: max(index - 1, 0)]):
+        place = (again or [header])[0].place
+        raise InputError(f"{place}: the header appears again. Delete this row, or split the file.")
     rows = []
     for row in body:
-        if len(names) > 1 and row.cells == header.cells:
-            raise InputError(f"{row.place}: the header appears again. Delete this row.")
         cells = {name: row.cells[i] if i < len(row.cells) else "" for i, name in names.items()}
-        _check_not_lost(cells[chosen], row.place)
-        rows.append(named_row(cells, chosen, row.place))
+        rows.append(named_row(cells, chosen, row.place, is_guess=column is None))
     if index:
         logger.warning("%s is the header, so the text above it is skipped.", header.place)
     return rows
@@ -70,66 +85,21 @@ def rows_under_header(grid: Sequence[GridRow], index: int, column: str | None) -
 
 def rows_without_header(grid: Sequence[GridRow], column: str | None) -> list[Row]:
     """A lone column of sentences needs no header. Anything else would be a guess."""
-    if not grid:
-        return []
-    if column is not None or any(len(row.filled) > 1 for row in grid):
+    if column is not None or any(len(row.filled) > 1 or row.names_prompts(None) for row in grid):
         raise unknown_header(grid, column)
-    if _are_names(grid[0]):
+    if grid[0].is_names:
         raise InputError(
             f"{grid[0].place}: {shortened(grid[0].filled[0])} may be a header or a prompt. "
             "Choose it with --column, or add a first row that says: prompt"
         )
-    for row in grid:
-        _check_not_lost(row.filled[0], row.place)
     return [checked_row(row.filled[0], {}, row.place) for row in grid]
 
 
 def unknown_header(grid: Sequence[GridRow], column: str | None) -> InputError:
-    likely = max(grid[:HEADER_SEARCH_ROWS], key=lambda row: (_are_names(row), len(row.filled)))
-    names = [cell.strip() for cell in likely.filled]
-    if any(folded(name) in wanted_names(column) for name in names):
-        return InputError(f"{likely.place}: there are rows above this header. Delete them.")
-    return no_prompt_column(names, column, likely.place)
-
-
-def is_header_like(row: GridRow) -> bool:
-    return len(row.filled) > 1 and _are_names(row)
-
-
-def check_distinct(names: Iterable[str], place: str) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InputError(f"{place}: {count} columns are named {shortened(name)}. Rename one.")
-
-
-def _is_title(above: Sequence[GridRow], header: GridRow) -> bool:
-    """Rows as wide as the header are more likely a table, one of whose cells says "question"."""
-    if above and header.number > above[-1].number + 1 and _are_names(header):
-        return True
-    return all(
-        len(row.filled) < max(len(header.filled), 2) or (row.is_prose and not header.is_prose)
-        for row in above
-    )
-
-
-def _are_names(row: GridRow) -> bool:
-    return all(len(cell) < 60 and COLUMN_NAME.fullmatch(cell.strip()) for cell in row.filled)
-
-
-def _column_names(header: GridRow, body: Sequence[GridRow]) -> dict[int, str]:
-    """Names by position. A column with no name, such as pandas' index, is kept if it has data."""
-    names = {i: cell.strip() for i, cell in enumerate(header.cells) if cell.strip()}
-    for row in body:
-        for i, cell in enumerate(row.cells):
-            if i not in names and cell.strip():
-                names[i] = f"column {i + 1}"
-    check_distinct(names.values(), header.place)
-    return dict(sorted(names.items()))
-
-
-def _check_not_lost(prompt: str, place: str) -> None:
-    if isinstance(prompt, LostText):
-        raise InputError(
-            f"{place}: the prompt {shortened(prompt)} is a date, an error or a formula with no "
-            "saved result. Format the cell as Text and type the prompt again."
+    lone = [row for row in grid if len(row.filled) == 1 and row.names_prompts(column)]
+    row = max([*lone, *grid], key=lambda row: (row.is_names, len(row.filled)))
+    if row.names_prompts(column):
+        return InputError(
+            f"{row.place}: there are rows above this header. Delete them, or make it the first row."
         )
+    return columns.no_prompt_column(map(str.strip, row.filled), column, row.place)

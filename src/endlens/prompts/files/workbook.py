@@ -10,60 +10,46 @@ from typing import Any
 from endlens.errors import InputError
 from endlens.prompts.files import tables
 from endlens.prompts.files.columns import listed
-from endlens.prompts.files.limits import check_file_size
-from endlens.prompts.files.rows import Row
-from endlens.prompts.files.tables import GridRow, LostText
+from endlens.prompts.files.limits import CELL_BYTES, ROW_BYTES, check_file_size
+from endlens.prompts.files.rows import LostText, Row
 from endlens.prompts.files.text import with_line_feeds
 
-Sheets = dict[str, list[list[str]]]
+Cells = dict[tuple[str, int], dict[int, str]]
+"""By sheet and row, then by column. Only cells with content, since any cell may be formatted."""
 
 logger = logging.getLogger(__name__)
 
 
-class _Formula(LostText):
-    """A formula's own text, which stays only if the file has no result for it."""
-
-
-class _NoValue(str):
-    """A cell with nothing saved, as against a formula whose result is empty text."""
-
-
 def workbook_rows(data: bytes, name: str, column: str | None) -> list[Row]:
-    grids = {title: _grid(rows, name, title) for title, rows in _read(data, name).items()}
-    grids = {title: grid for title, grid in grids.items() if grid}
+    grids: dict[str, list[tables.GridRow]] = {}
+    for (title, number), cells in _read(data, name).items():
+        if "".join(cells.values()).strip():
+            place, row = f"{name}, sheet {title!r}, row {number}", range(1, max(cells) + 1)
+            found = tables.GridRow(number, place, [cells.get(index, "") for index in row])
+            grids.setdefault(title, []).append(found)
     if not grids:
         return []
     headers = {title: list(tables.header_indexes(grid, column)) for title, grid in grids.items()}
-    title = max(grids, key=lambda title: bool(headers[title]))
-    grid = grids.pop(title)
-    if headers[title]:
-        # The first header wins, unless it is a one-word title above a proper table.
-        index = min(headers[title], key=lambda index: len(grid[index].filled) == 1)
-        rows = tables.rows_under_header(grid, index, column)
-    else:
-        rows = tables.rows_without_header(grid, column)
+    grid = grids.pop(title := max(grids, key=lambda title: bool(headers[title])))
     if grids:
         logger.warning("%s: sheet %r is read, and not %s.", name, title, listed(grids))
-    return rows
+    if not headers[title]:
+        return tables.rows_without_header(grid, column)
+    # The first header wins, unless it is a one-word title above a proper table.
+    index = min(headers[title], key=lambda index: len(grid[index].filled) == 1)
+    return tables.rows_under_header(grid, index, column)
 
 
-def _grid(rows: list[list[str]], name: str, title: str) -> list[GridRow]:
-    return [
-        GridRow(number, f"{name}, sheet {title!r}, row {number}", cells)
-        for number, cells in enumerate(rows, start=1)
-        if "".join(cells).strip()
-    ]
-
-
-def _read(data: bytes, name: str) -> Sheets:
+def _read(data: bytes, name: str) -> Cells:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             check_file_size(sum(member.file_size for member in archive.infolist()), name)
-        sheets = _load(data, saved_results=False)
-        # openpyxl gives formulas or their results, and a missing result looks like an empty cell.
-        cells = (cell for rows in sheets.values() for row in rows for cell in row)
-        if any(isinstance(cell, _Formula) for cell in cells):
-            _fill_in_results(sheets, _load(data, saved_results=True))
+        with warnings.catch_warnings(action="ignore"):  # They concern styles, which go unused.
+            rows = _load(data, name, saved_results=False)
+            # openpyxl gives formulas or their results. A formula with no result stays lost.
+            if any(isinstance(cell, LostText) for row in rows.values() for cell in row.values()):
+                for key, results in _load(data, name, saved_results=True).items():
+                    rows[key] = rows.get(key, {}) | results
     except (InputError, MemoryError):
         raise
     except Exception as error:  # openpyxl lets the errors of its zip and XML parsers through.
@@ -71,40 +57,30 @@ def _read(data: bytes, name: str) -> Sheets:
             f"{name} is not a readable xlsx workbook: it is truncated, locked by a password or of "
             "another format. Save it again as xlsx or CSV."
         ) from error
-    return sheets
+    return rows
 
 
-def _load(data: bytes, *, saved_results: bool) -> Sheets:
-    import openpyxl
+def _load(data: bytes, name: str, *, saved_results: bool) -> Cells:
+    from openpyxl import load_workbook
 
-    sheets = {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They concern styles and extensions, which go unused.
-        book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=saved_results)
-        with closing(book):
-            for sheet in sorted(book.worksheets, key=lambda s: s.sheet_state != "visible"):
-                sheet.reset_dimensions()  # Some writers state too small a range.
-                sheets[sheet.title] = [[_text(cell) for cell in row] for row in sheet.iter_rows()]
-    return sheets
-
-
-def _fill_in_results(sheets: Sheets, results: Sheets) -> None:
-    for title, rows in sheets.items():
-        for row, result_row in zip(rows, results[title], strict=True):
-            for index, result in enumerate(result_row):
-                if not isinstance(result, _NoValue):
-                    row[index] = result
+    rows, size = {}, 0
+    with closing(load_workbook(io.BytesIO(data), read_only=True, data_only=saved_results)) as book:
+        for sheet in sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible"):
+            sheet.reset_dimensions()  # Some writers state too small a range.
+            for number, row in enumerate(sheet.iter_rows(), start=1):
+                filled = (c for c in row if c.value is not None or c.data_type == "str")
+                if cells := {cell.column: _text(cell) for cell in filled}:
+                    size += ROW_BYTES + CELL_BYTES * max(cells) + sum(map(len, cells.values()))
+                    check_file_size(size, name)
+                    rows[sheet.title, number] = cells
+    return rows
 
 
 def _text(cell: Any) -> str:
-    if cell.value is None:
-        return "" if cell.data_type == "str" else _NoValue()
-    if cell.data_type == "f":
-        return _Formula(getattr(cell.value, "text", cell.value))
-    if cell.data_type in ("d", "e"):
-        return LostText(cell.value)
+    if cell.data_type in ("d", "e", "f"):
+        return LostText(getattr(cell.value, "text", cell.value))
     if cell.data_type == "b":
         return str(cell.value).upper()
     if cell.data_type == "n" and set(cell.number_format) == {"0"}:
         return str(cell.value).zfill(len(cell.number_format))  # 7 shown as 007
-    return with_line_feeds(str(cell.value).replace("_x000D_", "\r"))
+    return "" if cell.value is None else with_line_feeds(str(cell.value).replace("_x000D_", "\r"))
