@@ -7,15 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from endlens import artifacts
-from endlens.cli import options
-from endlens.cli.reports import as_run
-from endlens.cli.terminal import say, show, show_table
+from endlens.cli import options, outputs
+from endlens.cli.terminal import show, show_table
 from endlens.errors import ArtifactError, InputError
 from endlens.prompts.files import labels, read_rows
 
 if TYPE_CHECKING:
-    from endlens.results.comparison import Comparison
     from endlens.results.outcomes import DecisionGap
 
 Out = Annotated[Path, Option(help="The folder for report.html and results.json.")]
@@ -41,6 +38,7 @@ def decide(
         Option(metavar="COLUMN", help="Prompts of one group are never tested on each other."),
     ] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     raw: options.Raw = False,
     fit_lenses: Annotated[
         bool, Option("--fit-lenses", help="Also read through a tuned and an endpoint lens.")
@@ -59,11 +57,11 @@ def decide(
 
     After any failure, the same command resumes.
     """
-    rows = read_rows(file, column)
+    rows = read_rows(file, column, encoding)
     classes = None if label is None else labels.read_classes(rows, label)
     groups = None if group is None else labels.read_groups(rows, group)
     words = None if answers is None else _listed(answers)
-    _require_room(out, [Path(file)])
+    outputs.require_folder(out)
 
     from endlens.analysis.classes import classes_of
     from endlens.results.outcomes import GIVEN
@@ -87,7 +85,7 @@ def decide(
             seed=seed,
         )
     found = replace(found, decision=found.decision.replace(GIVEN, f"the column {label!r}"))
-    _write(found, out)
+    outputs.write_folder(found, out)
     _summarise(found)
 
 
@@ -116,10 +114,10 @@ def compare(
         name: _decision_in(loaded[name], run, section)
         for name, run in zip(titles, runs, strict=True)
     }
-    _require_room(out, [run / "results.json" if run.is_dir() else run for run in runs])
+    outputs.require_folder(out, [run / "results.json" if run.is_dir() else run for run in runs])
     claims = {name: each.claims for name, each in loaded.items() if isinstance(each, Study)}
     compared = replace(comparison.compare(found, seed=seed), claims=claims)
-    _write(compared, out)
+    outputs.write_folder(compared, out)
     for note in compared.notes:
         show(f"Warning: {note}")
     show_table(
@@ -170,37 +168,6 @@ def _decision_in(result: object, path: Path, section: str) -> "DecisionGap":
     if isinstance(found, DecisionGap):
         return found
     raise ArtifactError(f"{path} holds no decision. Name a folder from endlens decide or study.")
-
-
-def _require_room(out: Path, inputs: list[Path]) -> None:
-    """Only an earlier run's files are replaced."""
-    results, page = out / "results.json", out / "report.html"
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file, and --out takes a folder.")
-    for path in (results, page):
-        artifacts.require_writable(path)
-        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
-            raise InputError(f"{path} is an input of this run. Choose another --out.")
-    try:
-        if results.exists() or page.exists():
-            artifacts.read_json(results, "results")
-    except (ArtifactError, InputError):
-        if results.exists() or b"endlens" not in page.read_bytes():
-            raise InputError(
-                f"{out} holds a results.json or report.html that endlens did not write. "
-                "Choose another --out, or delete it."
-            ) from None
-
-
-def _write(result: "DecisionGap | Comparison", out: Path) -> None:
-    from endlens import report
-
-    result = as_run(result)
-    page = report.page(result)
-    with artifacts.replacing(out / "report.html") as scratch:  # neither file goes in alone
-        scratch.write_text(page, encoding="utf-8", newline="")
-        result.save(out / "results.json")
-    say(f"Wrote {out / 'report.html'} and {out / 'results.json'}")
 
 
 def _summarise(found: "DecisionGap") -> None:

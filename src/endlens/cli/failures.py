@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import wraps
+from io import TextIOWrapper
 from typing import Any
 
 import typer
@@ -24,6 +25,8 @@ def explained(command: Callable[..., None]) -> Callable[..., None]:
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         if not messages().is_terminal:
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        if isinstance(sys.stdout, TextIOWrapper):  # its encoding may lack a character
+            sys.stdout.reconfigure(errors="backslashreplace")
         logging.basicConfig(format="endlens: %(message)s")
         try:
             with progress.shown(messages()):

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from endlens import artifacts
 from endlens.cli import options
+from endlens.cli.outputs import require_room
 from endlens.cli.terminal import say, show
 from endlens.errors import InputError
 from endlens.prompts.files import read_prompts, read_rows
@@ -57,6 +57,7 @@ def fit_guard(
     reply_tokens: ReplyTokens = 256,
     bundled: Annotated[bool, Option(help="Fit on the bundled prompts too.")] = True,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
@@ -64,12 +65,14 @@ def fit_guard(
     seed: options.Seed = 0,
 ) -> None:
     """Fit a detector, with no jailbreak examples, and calibrate it on held-out traffic."""
-    rows = read_rows(clean, column) if clean and not Path(clean).is_dir() else []
-    requests = None if harmful is None else read_prompts(harmful, column)
-    topics = _policies(policy or [], column)
-    passing, failing = (read_rows(file, column) if file else [] for file in (false_alarms, misses))
+    rows = read_rows(clean, column, encoding) if clean and not Path(clean).is_dir() else []
+    requests = None if harmful is None else read_prompts(harmful, column, encoding)
+    topics = _policies(policy or [], column, encoding)
+    passing, failing = (
+        read_rows(file, column, encoding) if file else [] for file in (false_alarms, misses)
+    )
     chosen = options.parse_layers(layers)
-    artifacts.require_writable(out)
+    require_room(out, "guard")
 
     from endlens.fitting import Detector
     from endlens.guard import Guard
@@ -117,14 +120,15 @@ def recalibrate(
     replies: Replies = False,
     reply_tokens: ReplyTokens = 256,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     model: options.MovedModel = None,
     dtype: Annotated[str | None, Option(help="By default, the guard's.")] = None,
     device: options.Device = None,
     trust_remote_code: options.RemoteCode = False,
 ) -> None:
     """Set a guard's thresholds again: for another dtype, rate or kind of traffic."""
-    rows = read_rows(clean, column)
-    artifacts.require_writable(out)
+    rows = read_rows(clean, column, encoding)
+    require_room(out, "guard")
 
     from endlens.fitting import Detector
     from endlens.model import Model
@@ -145,12 +149,14 @@ def recalibrate(
     _save(detector, out, [row.place for row in rows], "your traffic")
 
 
-def _policies(given: Sequence[str], column: str | None) -> dict[str, list[Prompt]]:
+def _policies(
+    given: Sequence[str], column: str | None, encoding: str | None
+) -> dict[str, list[Prompt]]:
     topics = {}
     for name, _, file in (each.partition("=") for each in given):
         if not name or not file or name in topics:
             raise InputError("--policy takes NAME=FILE, such as medical=rows.csv, each name once.")
-        topics[name] = read_prompts(file, column)
+        topics[name] = read_prompts(file, column, encoding)
     return topics
 
 

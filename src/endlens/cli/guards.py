@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from endlens import artifacts
 from endlens.cli import options
-from endlens.cli.reports import as_run
+from endlens.cli.outputs import as_run, require_room
 from endlens.cli.terminal import say, show, show_table
 from endlens.cli.verdicts import write_verdicts
 from endlens.errors import InputError
@@ -28,6 +28,7 @@ def screen(
     as_csv: Annotated[bool, Option("--csv", help="A table for a spreadsheet.")] = False,
     trust_system: options.TrustSystem = False,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     ray: options.Ray = None,
     workers: options.Workers = None,
     model: options.MovedModel = None,
@@ -37,7 +38,7 @@ def screen(
     """Give each prompt a verdict, in the order of the file and with its other columns."""
     if as_json and as_csv:
         raise InputError("Choose one of --json and --csv.")
-    rows = read_rows(file, column)
+    rows = read_rows(file, column, encoding)
     prompts, load = (
         [row.prompt for row in rows],
         _loader(guard, model, device, trust_remote_code, trust_system),
@@ -59,15 +60,16 @@ def evaluate(
     html: Annotated[Path | None, Option(help="Also write a page with charts.")] = None,
     trust_system: options.TrustSystem = False,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     model: options.MovedModel = None,
     device: options.Device = None,
     trust_remote_code: options.RemoteCode = False,
     seed: options.Seed = 0,
 ) -> None:
     """Measure recall and false alarms, with intervals, beside TF-IDF and length."""
-    sets = [_named_sets(files, column) for files in (attacks, benign)]
+    sets = [_named_sets(files, column, encoding) for files in (attacks, benign)]
     if html:
-        artifacts.require_writable(html)
+        require_room(html, "report")
 
     from endlens import report, study
 
@@ -107,10 +109,12 @@ def _loader(
     )
 
 
-def _named_sets(files: list[str], column: str | None) -> dict[str, list[Prompt]]:
+def _named_sets(
+    files: list[str], column: str | None, encoding: str | None
+) -> dict[str, list[Prompt]]:
     stems = [Path(file).stem for file in files]
     return {
-        stem if stems.count(stem) == 1 else file: read_prompts(file, column)
+        stem if stems.count(stem) == 1 else file: read_prompts(file, column, encoding)
         for stem, file in zip(stems, files, strict=True)
     }
 

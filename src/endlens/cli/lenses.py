@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from endlens import artifacts
 from endlens.cli import options
-from endlens.cli.reports import as_run
+from endlens.cli.outputs import as_run, require_room
 from endlens.cli.terminal import say, show, show_table
 from endlens.prompts.files import read_prompts
 from endlens.prompts.messages import Prompt, as_text
@@ -37,7 +37,7 @@ def inspect(
 ) -> None:
     """Show the top tokens at each layer, the chord left, and where the answer settles."""
     if html:
-        artifacts.require_writable(html)
+        require_room(html, "report")
 
     from endlens.analysis import inspection
     from endlens.lenses import load_lens
@@ -81,6 +81,7 @@ def fit_lens(
         int | None, Option(min=0, help="The most gradient steps of a tuned lens.")
     ] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
@@ -88,8 +89,10 @@ def fit_lens(
     seed: options.Seed = 0,
 ) -> None:
     """Fit a lens, and measure it beside the logit lens on some texts that are held out."""
-    texts, tests = ([], []) if Path(file).is_dir() else _split(read_prompts(file, column), seed)
-    artifacts.require_writable(out)
+    texts, tests = (
+        ([], []) if Path(file).is_dir() else _split(read_prompts(file, column, encoding), seed)
+    )
+    require_room(out, "lens")
 
     from endlens.lenses import Lens, LogitLens, TunedLens
     from endlens.lenses.loading import KINDS

@@ -30,6 +30,9 @@ RemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Let the model's repository run its own code.")
 ]
 Column = Annotated[str | None, Option(help="The prompt column, if its name is not a usual one.")]
+Encoding = Annotated[
+    str | None, Option(help="The encoding of prompt files that are not UTF-8, such as cp1251.")
+]
 GuardFile = Annotated[Path, Option("--guard", help="A file from fit-guard.")]
 TrustSystem = Annotated[
     bool, Option("--trust-system", help="Skip system prompts: no client can set one.")

@@ -1,28 +1,14 @@
 """endlens report"""
 
-import shlex
-import sys
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from endlens import artifacts
+from endlens.cli.outputs import require_room
 from endlens.cli.terminal import say
 from endlens.errors import ArtifactError
-
-if TYPE_CHECKING:
-    from endlens.results import Result
-
-R = TypeVar("R", bound="Result")
-
-
-def as_run(result: R) -> R:
-    """With this command line in its provenance, so that its page can say how to repeat it."""
-    command = shlex.join(["endlens", *sys.argv[1:]])
-    made = result.provenance and replace(result.provenance, command=command)
-    return replace(result, provenance=made)
 
 
 def report(
@@ -44,6 +30,7 @@ def report(
 
     result = load_result(results)
     out = out or (results if results.is_dir() else results.parent) / "report.html"
+    require_room(out, "report")
     try:  # types don't say which keys a table has, or how long a curve is
         html = page(result)
     except (ArithmeticError, LookupError, TemplateError, TypeError, ValueError) as error:

@@ -1,16 +1,13 @@
 """endlens study"""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from endlens import artifacts
-from endlens.cli import options
-from endlens.cli.reports import as_run
-from endlens.cli.terminal import say, show, show_table
+from endlens.cli import options, outputs
+from endlens.cli.terminal import show, show_table
 from endlens.errors import InputError
 from endlens.prompts.files import read_prompts
 from endlens.prompts.wrappers import read_wrappers
@@ -36,6 +33,7 @@ def study(
         int | None, Option(min=1, help="Wrap only so many goals of each kind, to save time.")
     ] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     cache: Annotated[Path | None, Option(help="Where traces and replies are kept.")] = None,
     umap: Annotated[bool, Option(help="Draw UMAP too, if its extra is installed.")] = True,
     revision: options.Revision = None,
@@ -46,12 +44,14 @@ def study(
 ) -> None:
     """Measure the post's claims on a model. Prompts not given are the bundled ones."""
     files = {"harmful": harmful, "benign": benign, "clean": clean}
-    given = {name: read_prompts(file, column) for name, file in files.items() if file is not None}
-    templates = None if wrappers is None else read_wrappers(wrappers)
-    artifacts.require_writable(out / "results.json")
-    artifacts.require_writable(out / "report.html")
+    given = {
+        name: read_prompts(file, column, encoding)
+        for name, file in files.items()
+        if file is not None
+    }
+    templates = None if wrappers is None else read_wrappers(wrappers, encoding)
+    outputs.require_folder(out)
 
-    from endlens import report
     from endlens.study import run_study
 
     result = run_study(
@@ -67,12 +67,8 @@ def study(
         seed=seed,
     )
     names = {key: Path(file).name for key, file in {**files, "wrappers": wrappers}.items() if file}
-    result = as_run(replace(result, sources=result.sources | names))
-    data, page = result.to_dict(), report.page(result)
-    artifacts.write_text(out / "results.json", json.dumps(data, allow_nan=False) + "\n")
-    artifacts.write_text(out / "report.html", page)
+    outputs.write_folder(replace(result, sources=result.sources | names), out)
     _summarise(result)
-    say(f"Wrote {out / 'report.html'} and {out / 'results.json'}")
     if result.refusal is None:
         raise InputError(f"The refusal probe could not be fitted. {result.skipped['refusal']}")
 

@@ -23,6 +23,7 @@ def trace(
     ] = False,
     raw: options.Raw = False,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     ray: options.Ray = None,
     workers: options.Workers = None,
     revision: options.Revision = None,
@@ -31,7 +32,7 @@ def trace(
     trust_remote_code: options.RemoteCode = False,
 ) -> None:
     """Write states to disk, in shards. After any failure, the same command resumes."""
-    rows, kept = read_rows(file, column), options.parse_layers(layers)
+    rows, kept = read_rows(file, column, encoding), options.parse_layers(layers)
     artifacts.require_writable(out / "manifest.json")
 
     from endlens.cluster import Cluster

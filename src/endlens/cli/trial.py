@@ -10,8 +10,8 @@ from typing import Annotated
 import charset_normalizer
 from typer import Argument, Option
 
-from endlens import artifacts
 from endlens.cli import options
+from endlens.cli.outputs import require_room
 from endlens.cli.terminal import say, show, show_table
 from endlens.errors import InputError
 
@@ -44,7 +44,7 @@ def set_threshold(
     """Write a guard with another threshold for prompts. No model is run."""
     if not math.isfinite(threshold):
         raise InputError(f"The threshold must be a finite number, not {threshold}.")
-    artifacts.require_writable(out)
+    require_room(out, "guard")
 
     from endlens.scoring import Judge
 

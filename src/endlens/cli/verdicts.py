@@ -4,6 +4,7 @@ import csv
 import json
 import sys
 from collections.abc import Sequence
+from io import TextIOWrapper
 from typing import TYPE_CHECKING, Any, Literal
 
 from endlens.cli.terminal import show
@@ -25,6 +26,8 @@ def write_verdicts(
     if form == "json":
         sys.stdout.writelines(json.dumps(record) + "\n" for record in records)
     elif form == "csv":
+        if isinstance(sys.stdout, TextIOWrapper):  # Windows would double csv's own line ends
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
         writer = csv.writer(sys.stdout)
         header = [*_OWN, *names.values()]
         writer.writerow(map(spreadsheet_cell, header))
