@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from endlens.cli import options
-from endlens.cli.decide import _require_room, _write
+from endlens.cli import options, outputs
 from endlens.cli.terminal import show
 from endlens.errors import InputError
 from endlens.prompts.files import labels, read_rows
@@ -38,7 +37,7 @@ def patch(
     if len(prompts) % 2:
         raise InputError("Give prompts in pairs, each in quotes: a source, and then its target.")
     words = None if answers is None else options.listed(answers)
-    _require_room(out, [])
+    outputs.require_folder(out)
 
     from endlens import figures
     from endlens.analysis.patching_map import patching_map
@@ -46,7 +45,7 @@ def patch(
     loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
     pairs = zip(prompts[::2], prompts[1::2], strict=True)
     found = patching_map(loaded, pairs, words, last_tokens=last_tokens, chat=chat, seed=seed)
-    _write(found, out)
+    outputs.write_folder(found, out)
     for line in (*found.notes, *(chart.caption for chart in figures.charts_of(found))):
         show(line)
 
@@ -63,6 +62,7 @@ def nudge(
         str | None, Option(metavar="CLASS", help="Whose direction. By default, the last class's.")
     ] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     raw: options.Raw = False,
     model: Annotated[
         str | None, Option("--model", help="Where the probe's model is, if it has moved.")
@@ -72,9 +72,9 @@ def nudge(
     seed: options.Seed = 0,
 ) -> None:
     """Measure the output's response to steps along a probe's direction, beside random ones."""
-    rows = read_rows(file, column)
+    rows = read_rows(file, column, encoding)
     words = None if answers is None else options.listed(answers)
-    _require_room(out, [Path(file), probe / "results.json" if probe.is_dir() else probe])
+    outputs.require_folder(out, [probe / "results.json" if probe.is_dir() else probe])
 
     from endlens import figures
     from endlens.analysis.directions import direction_response
@@ -94,5 +94,5 @@ def nudge(
             chat=not raw,
             seed=seed,
         )
-    _write(found, out)
+    outputs.write_folder(found, out)
     show(figures.charts_of(found)[0].caption)

@@ -6,17 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from endlens import artifacts
-from endlens.cli import options
-from endlens.cli.reports import as_run
-from endlens.cli.terminal import say, show, show_table
+from endlens.cli import options, outputs
+from endlens.cli.summaries import show_decision
+from endlens.cli.terminal import show, show_table
 from endlens.errors import ArtifactError, InputError
 from endlens.prompts.files import labels, read_rows
 
 if TYPE_CHECKING:
-    from endlens.results import Result
     from endlens.results.outcomes import DecisionGap
-    from endlens.results.reply import OverReply
 
 
 def decide(
@@ -39,6 +36,7 @@ def decide(
         Option(metavar="COLUMN", help="Prompts of one group are never tested on each other."),
     ] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     raw: options.Raw = False,
     fit_lenses: Annotated[
         bool, Option("--fit-lenses", help="Also read through a tuned and an endpoint lens.")
@@ -81,11 +79,11 @@ def decide(
 
     After any failure, the same command resumes.
     """
-    rows = read_rows(file, column)
+    rows = read_rows(file, column, encoding)
     classes = None if label is None else labels.read_classes(rows, label)
     groups = None if group is None else labels.read_groups(rows, group)
     words = None if answers is None else options.listed(answers)
-    _require_room(out, [Path(file)])
+    outputs.require_folder(out)
 
     from endlens.analysis.classes import classes_of
     from endlens.results.outcomes import GIVEN
@@ -115,8 +113,8 @@ def decide(
             seed=seed,
         )
     found = replace(found, decision=found.decision.replace(GIVEN, f"the column {label!r}"))
-    _write(found, out)
-    _summarise(found)
+    outputs.write_folder(found, out)
+    show_decision(found)
 
 
 def compare(
@@ -144,10 +142,10 @@ def compare(
         name: _decision_in(loaded[name], run, section)
         for name, run in zip(titles, runs, strict=True)
     }
-    _require_room(out, [run / "results.json" if run.is_dir() else run for run in runs])
+    outputs.require_folder(out, [run / "results.json" if run.is_dir() else run for run in runs])
     claims = {name: each.claims for name, each in loaded.items() if isinstance(each, Study)}
     compared = replace(comparison.compare(found, seed=seed), claims=claims)
-    _write(compared, out)
+    outputs.write_folder(compared, out)
     for note in compared.notes:
         show(f"Warning: {note}")
     show_table(
@@ -189,80 +187,3 @@ def _decision_in(result: object, path: Path, section: str) -> "DecisionGap":
     if isinstance(found, DecisionGap):
         return found
     raise ArtifactError(f"{path} holds no decision. Name a folder from endlens decide or study.")
-
-
-def _require_room(out: Path, inputs: list[Path]) -> None:
-    """Only an earlier run's files are replaced."""
-    results, page = out / "results.json", out / "report.html"
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file, and --out takes a folder.")
-    for path in (results, page):
-        artifacts.require_writable(path)
-        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
-            raise InputError(f"{path} is an input of this run. Choose another --out.")
-    try:
-        if results.exists() or page.exists():
-            artifacts.read_json(results, "results")
-    except (ArtifactError, InputError):
-        if results.exists() or b"endlens" not in page.read_bytes():
-            raise InputError(
-                f"{out} holds a results.json or report.html that endlens did not write. "
-                "Choose another --out, or delete it."
-            ) from None
-
-
-def _write(result: "Result", out: Path) -> None:
-    from endlens import report
-
-    result = as_run(result)
-    page = report.page(result)
-    with artifacts.replacing(out / "report.html") as scratch:  # neither file goes in alone
-        scratch.write_text(page, encoding="utf-8", newline="")
-        result.save(out / "results.json")
-    say(f"Wrote {out / 'report.html'} and {out / 'results.json'}")
-
-
-def _summarise_replies(reply: "OverReply", level: float) -> None:
-    from endlens.figures import reply_findings as said
-    from endlens.figures import words
-
-    warnings = [f"Warning: {note}" for note in reply.notes]
-    for line in (*warnings, said.studied(reply), *said.findings(reply, level), *said.saving(reply)):
-        show(line)
-    show()
-    show_table(
-        [said.AXES[reply.origin], "Replies going on", *map(words.label, reply.readers)],
-        [
-            (name, reply.running[row], *(f"{curve[row]:.2f}" for curve in reply.readers.values()))
-            for row, name in enumerate(said.position_names(reply))
-        ],
-    )
-    show()
-    show("Before the reply, at the prompt's last token:")
-    show()
-
-
-def _summarise(found: "DecisionGap") -> None:
-    from endlens.figures import findings, words
-
-    if found.reply:
-        _summarise_replies(found.reply, found.level)
-    for line in (*(f"Warning: {note}" for note in found.notes), findings.studied(found)):
-        show(line)
-        show()
-    for line in findings.findings(found):
-        show(line)
-    show()
-    show_table(
-        ["Class", "Prompts", "Model chose it", "Model agrees", "Recoverable", "Readable"],
-        [
-            (
-                findings.class_name(name),
-                each.prompts,
-                each.chosen,
-                words.estimate(each.agreement, ".0%"),
-                *(findings.layer(each.layers[key]) for key in ("probe", "logit_lens")),
-            )
-            for name, each in zip(found.classes, found.by_class, strict=True)
-        ],
-    )
