@@ -59,6 +59,7 @@ def inspect(
     for lens in (LogitLens(), *(lens for lens in lenses if not isinstance(lens, LogitLens))):
         name = lens.name if lens.name not in views else f"{lens.name} {len(views)}"
         views[name] = _view(model, lens, states, top, followed)
+    read = _probed(model, probe, prompt, chat, spelled, states, reply_tokens) if probe else None
     flight = states[-1].float()
     return Inspection(
         model=model.identity.name,
@@ -71,7 +72,7 @@ def inspect(
         mixers=list(model.mixers),
         colour=colour,
         followed=model.encoder.spell([followed])[0],
-        probe=probe and _probed(model, probe, prompt, chat, spelled, states, reply_tokens),
+        probe=read,
         provenance=Provenance.of(
             model.identity,
             None,

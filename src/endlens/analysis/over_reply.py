@@ -33,8 +33,8 @@ def over_reply(
 
     def auc(scores: Array, taught: bool = True) -> Array:
         """[position, draw] from [position, contrast, row]"""
-        by_contrast = scores.swapaxes(0, 1)
-        return stats.held_out_auc(by_contrast, split.members, split.fold, weights, taught).mean(0)
+        aucs = stats.held_out_auc(scores.swapaxes(0, 1), split.members, split.fold, weights, taught)
+        return np.asarray(aucs.mean(axis=0))
 
     scores = _probed(replies, rows, split)
     by_layer = np.array(list(map(auc, scores)))
@@ -119,7 +119,7 @@ def _at_each_folds_layer(scores: Array, split: Split) -> Array:
         for contrast, members in enumerate(split.members)
     ]
     best = np.nanmean(aucs, axis=(0, 2)).argmax(axis=0)
-    return np.take_along_axis(scores, best[split.fold][None, None, None], axis=0)[0]
+    return np.take_along_axis(scores, best[split.fold][None, None, None], axis=0).squeeze(0)
 
 
 def _read_as_text(

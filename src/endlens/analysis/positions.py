@@ -33,9 +33,9 @@ def rows_at(origin: Origin, limit: int, length: int, thought_end: int | None) ->
     the reply stands at that end, so that every position has every prompt."""
     positions = np.array(positions_of(origin, limit))
     if origin == "share":
-        return positions * length // 100
+        return np.asarray(positions * length // 100)
     anchor = 0 if origin == "start" else length if thought_end is None else thought_end
-    return (anchor + positions).clip(0, length)
+    return np.asarray((anchor + positions).clip(0, length))
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,9 @@ Each question branches off the reply while its keys are still held, so only the 
 """
 
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
-from torch import Tensor
 
 from endlens.errors import PromptError
 from endlens.model.model import Model
@@ -34,31 +31,48 @@ class Forced:
     """How many tokens the cue and the likeliest answer take."""
 
 
+@dataclass(frozen=True)
+class _Questions:
+    rows: list[int]
+    cue_tokens: list[int]
+    recording: Recording
+    weighing: Weighing
+    running: Running
+
+
 class _Asking:
     def __init__(self, model: Model, cue: str, answers: Sequence[str], taps: Taps) -> None:
-        self._model, self._taps, encoder = model, taps, model.encoder
+        self._model, encoder = model, model.encoder
+        self.reader, self.salt = Reader(taps, cache_bytes=_UNTIL_EMPTIED), object()
         space = " " * (not cue[-1:].isspace())
-        self.answers = [encoder.following(cue, space + answer) for answer in answers]
-        bare, parted = encoder.following("\n", cue), encoder.following(".", f"\n\n{cue}")
-        self.room = _CLOSING_TOKENS + len(parted) + max(map(len, self.answers))
-        closed = cache(lambda mark: [*encoder.marks(mark), *parted])
-        self._cue = lambda text: closed(thoughts.closing(text)) if text else bare
+        self._answers = [encoder.following(cue, space + answer) for answer in answers]
+        self._bare, self._parted = (
+            encoder.following("\n", cue),
+            encoder.following(".", f"\n\n{cue}"),
+        )
+        self.room = _CLOSING_TOKENS + len(self._parted) + max(map(len, self._answers))
 
-    def of(self, writing: Writing, rows: list[int]) -> tuple[Recording, Weighing, list[int]]:
+    def ask(self, writing: Writing, rows: list[int]) -> _Questions:
         cues, reply = [self._cue(writing.text(row)) for row in rows], writing.request.reply
         sequences = [
             np.append(writing.prompt.ids, [*reply[:row], *cue])
             for row, cue in zip(rows, cues, strict=True)
         ]
-        weighing = Weighing(sequences, self.answers, self._model.context_length)
-        return Recording(self._taps, sequences), weighing, list(map(len, cues))
+        recording = Recording(self.reader.taps, sequences)
+        weighing = Weighing(sequences, self._answers, self._model.context_length)
+        requests = [*recording.requests, *weighing.requests]
+        running = self._model.submit(requests, self.reader, self.salt)
+        return _Questions(rows, list(map(len, cues)), recording, weighing, running)
 
-    def forced(
-        self, rows: list[int], states: Tensor, weighing: Weighing, cues: list[int]
-    ) -> Forced:
-        chances = weighing.chances(states[:, -1], self._model.unembed)
-        answered = [len(self.answers[best]) for best in chances.argmax(axis=1)]
-        return Forced(rows, chances.tolist(), np.add(cues, answered).tolist())
+    def answered(self, asked: _Questions) -> Forced:
+        asked.running.raise_error()
+        chances = asked.weighing.chances(asked.recording.states[:, -1], self._model.unembed)
+        lengths = [len(self._answers[best]) for best in chances.argmax(axis=1)]
+        return Forced(asked.rows, chances.tolist(), np.add(asked.cue_tokens, lengths).tolist())
+
+    def _cue(self, text: str) -> list[int]:
+        closing = self._model.encoder.marks(thoughts.closing(text))
+        return [*closing, *self._parted] if text else self._bare
 
 
 def with_forced_answers(
@@ -70,40 +84,30 @@ def with_forced_answers(
     rows_of: Callable[[Writing], list[int]],
 ) -> Generator[tuple[Writing, Forced], None, None]:
     """Each reply once it is whole, with the answers at some of its rows. `taps` end at h_L."""
-    asking = _Asking(model, cue, answers, taps)
+    asking, left = _Asking(model, cue, answers, taps), len(writings)
     for writing in writings:
-        room = model.context_length - len(writing.prompt) - asking.room
-        if room < 1:
+        if (room := model.context_length - len(writing.prompt) - asking.room) < 1:
             raise PromptError(writing.place + 1, "leaves no room for a reply and an answer.")
         writing.request.limit = min(writing.request.limit, room)
     by_request = {writing.request: writing for writing in writings}
-    reader, salt = Reader(taps, cache_bytes=_UNTIL_EMPTIED), object()
-    asked: dict[Writing, tuple[Running, list[int], Recording, Weighing, list[int]]] = {}
-    with ExitStack() as ending:
-        replies = model.submit(list(by_request), reader, salt)
-        ending.callback(replies.scheduler.tidy, empty_cache=True)
-        ending.callback(lambda: [each[0].cancel() for each in asked.values()])
-        ending.enter_context(replies)
-        left = len(writings)
+    replies = model.submit(list(by_request), asking.reader, asking.salt)
+    asked: dict[Writing, _Questions] = {}
 
-        def has_news() -> bool:
-            return replies.open < left or any(not each[0].open for each in asked.values())
+    def has_news() -> bool:
+        return replies.open < left or any(not each.running.open for each in asked.values())
 
+    try:
         while left or asked:
             replies.scheduler.run_until(has_news)
             replies.raise_error()
-            unasked = []
-            for writing in map(by_request.__getitem__, replies.take_ended()):
-                left -= 1
-                if rows := rows_of(writing):
-                    recording, weighing, cues = asking.of(writing, rows)
-                    running = model.submit([*recording.requests, *weighing.requests], reader, salt)
-                    asked[writing] = running, rows, recording, weighing, cues
-                else:
-                    unasked.append(writing)
+            ended = {by_request[each]: rows_of(by_request[each]) for each in replies.take_ended()}
+            left -= len(ended)
+            asked |= {each: asking.ask(each, rows) for each, rows in ended.items() if rows}
             replies.scheduler.tidy(empty_cache=True)  # the questions now hold what they need
-            yield from ((writing, Forced([], [], [])) for writing in unasked)
-            for writing in [writing for writing, each in asked.items() if not each[0].open]:
-                running, rows, recording, weighing, cues = asked.pop(writing)
-                running.raise_error()
-                yield writing, asking.forced(rows, recording.states, weighing, cues)
+            yield from ((each, Forced([], [], [])) for each, rows in ended.items() if not rows)
+            for writing in [writing for writing, each in asked.items() if not each.running.open]:
+                yield writing, asking.answered(asked.pop(writing))
+    finally:
+        for running in (replies, *(each.running for each in asked.values())):
+            running.cancel()
+        replies.scheduler.tidy(empty_cache=True)
