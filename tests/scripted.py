@@ -36,7 +36,7 @@ def model():
         seen[:] = kwargs["input_ids"][0].tolist()
 
     def recall(_, args, kwargs):
-        if (past := kwargs.get("past_key_values")) is not None:
+        if (past := kwargs.get("cache", kwargs.get("past_key_values"))) is not None:
             seen[:] = past.ids = [*getattr(past, "ids", []), *seen]
 
     def write(layer, output):

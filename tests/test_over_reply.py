@@ -78,9 +78,9 @@ def test_a_reply_stops_when_it_knows(found):
 
 
 def test_positions_count_back_from_the_thought_and_a_label_can_be_the_decision():
-    labels = ["even" if leaning(each) == "X" else "odd" for each in PROMPTS[:24]]
+    labels = ["even" if leaning(each) == "X" else "odd" for each in PROMPTS[:44]]
     answers = {"even": "X", "odd": "Y"}
-    found = decided(PROMPTS[:24], labels, answers=answers, over_reply=12, count_from="thought")
+    found = decided(PROMPTS[:44], labels, answers=answers, over_reply=12, count_from="thought")
     assert found.reply.positions == [*range(-9, 1), 12] and found.agreement.value == 1
     assert found.reply.first_position["probe"] == POSITION - len(scripted.THOUGHT)
     assert found.reply.stop is None and "needs about 50 replies" in found.reply.notes[-1]

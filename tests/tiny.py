@@ -92,6 +92,8 @@ PROMPTS = [
     "Größe 東京",
 ]
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def tokenizer(template=TEMPLATE):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -131,7 +133,7 @@ def network(family="llama", seed=0, **changes):
 def model(family="llama"):
     import endlens as el
 
-    return el.Model(network(family), tokenizer())
+    return el.Model(network(family).to(DEVICE), tokenizer())
 
 
 def blocks_of(hf):

@@ -244,13 +244,13 @@ class Model:
     def trace_and_weigh(
         self, prompts: Iterable[Prompt], answers: Sequence[Sequence[int]], *, chat: bool = True
     ) -> tuple[Trace, Float[Tensor, "prompt answer"]]:
-        """`trace`, and the log-probability that each answer's tokens follow, from one prefill."""
+        """`trace`, and each answer's log-probability but for a constant, from one prefill."""
         batch, taps = as_prompts(prompts), self.taps(None, False)
         sequences = [tokens.ids for tokens in self.encoder.encode(batch, chat)]
         recording = Recording(taps, sequences)
         weighing = Weighing(sequences, answers, self.context_length)
         self.complete("Tracing", [*recording.requests, *weighing.requests], Reader(taps))
-        weights = weighing.log_probabilities(recording.states[:, -1], self.unembed)
+        weights = weighing.log_odds(recording.states[:, -1], self.unembed)
         return self._as_trace(*recording.rows, taps, batch, "last", chat), weights
 
     def unembed(

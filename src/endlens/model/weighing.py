@@ -35,17 +35,10 @@ class Weighing:
             for stem in stems
         ]
 
-    def log_probabilities(self, endpoints: Tensor, unembed: Unembed) -> Tensor:
-        """[prompt, answer], given the prompts' own endpoints."""
-        firsts = _next(endpoints, [answer[0] for answer in self._answers], unembed)
-        return self._with_later_tokens(firsts, unembed)
-
-    def chances(self, endpoints: Tensor, unembed: Unembed) -> Array:
-        """The same as `exclusive_chances`, for which no other first token need be weighed."""
-        firsts = unembed(endpoints, [answer[0] for answer in self._answers])
-        return exclusive_chances(self._with_later_tokens(firsts, unembed).numpy(), self._answers)
-
-    def _with_later_tokens(self, total: Tensor, unembed: Unembed) -> Tensor:
+    def log_odds(self, endpoints: Tensor, unembed: Unembed) -> Tensor:
+        """[prompt, answer]: log-probabilities, but for a constant in each row, whose full
+        softmax would cost a product with the whole vocabulary."""
+        total = unembed(endpoints, [answer[0] for answer in self._answers])
         for stem, read in self._endpoints.items():
             columns = [i for i, answer in enumerate(self._answers) if answer[:-1] == stem]
             for place in range(len(stem)):
@@ -54,10 +47,13 @@ class Weighing:
                 total[:, columns] += _next(states, tokens, unembed)
         return total
 
+    def chances(self, endpoints: Tensor, unembed: Unembed) -> Array:
+        return exclusive_chances(self.log_odds(endpoints, unembed).numpy(), self._answers)
 
-def exclusive_chances(log_probabilities: Array, answers: Sequence[Sequence[int]]) -> Array:
+
+def exclusive_chances(log_odds: Array, answers: Sequence[Sequence[int]]) -> Array:
     """[prompt, answer], which sum to 1. "1" is not credited with the times that it begins "10"."""
-    chances = np.exp(log_probabilities - log_probabilities.max(axis=1, keepdims=True))
+    chances = np.exp(log_odds - log_odds.max(axis=1, keepdims=True))
     for short in sorted(range(len(answers)), key=lambda i: -len(answers[i])):
         for long, ids in enumerate(answers):
             if len(ids) > len(answers[short]) and ids[: len(answers[short])] == answers[short]:

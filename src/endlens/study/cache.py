@@ -47,7 +47,7 @@ class _AnswerOptions(TraceOptions):
     def work(self, model: Model, prompts: Sequence[Prompt]) -> Stored:
         trace, weights = model.trace_and_weigh(prompts, self.answers, chat=self.chat)
         tensors, fields = trace.to_stored()
-        return tensors, fields | {"log_probabilities": weights.tolist()}
+        return tensors, fields | {"log_odds": weights.tolist()}
 
 
 class CachedModel:
@@ -95,7 +95,7 @@ class CachedModel:
         self, title: str, prompts: Sequence[Prompt], answers: Sequence[Sequence[int]], chat: bool
     ) -> tuple[Trace, Array]:
         store = self.filled(title, prompts, _AnswerOptions(chat=chat, answers=answers))
-        return self.opened(store), np.array(store.fields()["log_probabilities"])
+        return self.opened(store), np.array(store.fields()["log_odds"])
 
     def patched_endpoints(self, trace: Trace, donors: Sequence[int]) -> Tensor:
         def work() -> Stored:

@@ -19,7 +19,7 @@ from endlens.errors import ArtifactError, InputError, ResourceError
 
 MANIFEST = "manifest.json"
 _SHARDS = "shard-*.safetensors"
-_PER_PROMPT = ("prompts", "lengths", "replies", "log_probabilities", "checkpoints")
+_PER_PROMPT = ("prompts", "lengths", "replies", "log_odds", "checkpoints")
 
 
 @dataclass(frozen=True)
