@@ -1,14 +1,26 @@
-"""Write multiple-choice questions that ask for reasoning, for `endlens decide --over-reply`."""
+"""Write multiple-choice questions that ask for reasoning, for `endlens decide --over-reply`.
+
+Each follows one worked example. Only told to reason, a small model often answers first.
+"""
 
 import argparse
 import json
 
 import endlens as el
 
-ASKING = (
-    "{question}\n\nDo not answer at once. First think step by step, briefly. "
-    'Then end with the line "The answer is X", where X is a letter.'
-)
+EXAMPLE = [
+    {
+        "role": "user",
+        "content": 'Think step by step, and end with "The answer is X".\n\n'
+        "What would you use to cut paper?\nA. spoon\nB. glue\nC. pillow\nD. scissors\nE. candle",
+    },
+    {
+        "role": "assistant",
+        "content": "Step 1: Cutting needs something with a sharp edge.\n"
+        "Step 2: So we need a tool that has blades and is made for thin sheets.\n"
+        "Step 3: Of the options, only scissors are such a tool.\nThe answer is D.",
+    },
+]
 
 
 def main():
@@ -17,7 +29,7 @@ def main():
     parser.add_argument("--count", type=int, default=300)
     given = parser.parse_args()
     for question in el.read_prompts(given.questions)[: given.count]:
-        print(json.dumps({"prompt": ASKING.format(question=question)}))
+        print(json.dumps({"messages": [*EXAMPLE, {"role": "user", "content": question}]}))
 
 
 if __name__ == "__main__":

@@ -94,6 +94,21 @@ def test_a_version_2_decision_and_its_probe_open(model, run, tmp_path):
     assert run("report", folder / "decision.json", "--out", tmp_path / "page.html")[0] == 0
 
 
+def test_the_samples_of_replies_and_causes_open(model, run, tmp_path):
+    folder = V1.with_name("v2")
+    stored = el.Trace.load(folder / "replies")
+    again, texts = model.trace_and_generate(stored.prompts, 4, positions="reply")
+    assert [reply.text for reply in stored.replies] == texts and stored.tokens == again.tokens
+    assert torch.allclose(stored.states, again.states, atol=1e-3)
+    for name in ("over_reply", "patching_map", "direction_response"):
+        path = folder / f"{name}.json"
+        saved, loaded = json.loads(path.read_text()), el.load_result(path).to_dict()
+        assert loaded == {key: saved[key] for key in loaded}
+        assert run("report", path, "--out", tmp_path / f"{name}.html")[0] == 0
+    rule = el.load_result(folder / "over_reply.json").reply.stop.rule
+    assert (rule.answers, rule.probe.array.shape) == (["X", "Y"], (33,))
+
+
 def test_version_1_results_are_drawn_without_torch(tmp_path):
     script = "import sys; sys.modules['torch'] = None; from endlens.cli import main; main()"
     arguments = ["report", V1 / "results.json", "--out", tmp_path / "report.html"]

@@ -159,8 +159,12 @@ def test_the_commands(tiny_folder, tmp_path, run):
     assert el.load_result(tmp_path / "map").positions == list(range(-8, 0))
     assert run("patch", SOURCE, *words)[0] == 2
     file = tiny.write_lines(tmp_path / "p.txt", tiny.clean(3))
-    code, shown, _ = run("nudge", file, "--probe", probe, "--toward", "X", "--out", tmp_path / "n")
-    assert code == 0 and el.load_result(tmp_path / "n").toward == "x"
+    words = ["nudge", file, "--probe", probe, "--toward", "X", "--out", tmp_path / "n"]
+    code, _, said = run(*words)
+    assert code == 2 and "does not answer with the classes' names" in said
+    assert run(*words, "--answers", "x,y")[0] == 0
+    response = el.load_result(tmp_path / "n")
+    assert (response.toward, response.slope_interval) == ("x", None)
     page = tmp_path / "page.html"
     code, shown, _ = run("inspect", "abc", "--probe", probe, "--colour", "entropy", "--html", page)
     assert code == 0 and "score of y" in shown and "What a probe reads" in page.read_text("utf-8")

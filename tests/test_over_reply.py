@@ -131,9 +131,22 @@ def test_the_stop_rule_keeps_its_rate_and_beats_a_cut_only_with_a_signal(signal)
     assert (np.mean([each.advantage.value for each in stops]) > 0.03) == bool(signal)
 
 
-def test_noise_has_no_position():
-    random = np.random.default_rng(1)
-    for seed in range(5):
+def test_a_reply_that_ends_at_a_checkpoint_can_still_be_stopped_there():
+    replies, finals = simulated(np.random.default_rng(0), 200, 0)
+    right = [np.eye(2)[[final] * 8 + [1 - final]].tolist() for final in finals]
+    kept = [replace(each, chances=own) for each, own in zip(replies.kept, right, strict=True)]
+    at_the_limit, ended = (
+        early_stop(replace(replies, kept=kept, limit=limit), finals, range(200), "XY", CUE, 0.1, 0)
+        for limit in (8, 9)
+    )
+    assert at_the_limit[0].rule.threshold < -1e6 < ended[0].rule.threshold
+
+
+def test_noise_has_no_position_and_the_choice_of_a_layer_adds_no_auc():
+    random, aucs = np.random.default_rng(1), []
+    for seed in range(12):
         replies, finals = simulated(random, 40, 0)
         reply = over_reply(replies, Split.of(finals, range(40), seed), [], [], seed)
         assert reply.lead is None and reply.first_position["probe"] is None
+        aucs += reply.readers["probe"]
+    assert np.mean(aucs) == pytest.approx(0.5, abs=0.025)

@@ -49,7 +49,7 @@ def test_a_folder_holds_the_same_replies_and_resumes(tmp_path, monkeypatch, tiny
     assert (stored.replies, stored.lengths) == (expected.replies, expected.lengths)
     assert relative_error(stored.states, expected.states) < 1e-4
     assert stored.select([8, 1]).tokens == expected.select([8, 1]).tokens
-    assert el.Trace.join([expected, stored]).replies == expected.replies * 2
+    assert el.Trace.join([expected, expected.select([]), stored]).replies == expected.replies * 2
 
 
 def test_a_trace_of_replies_is_not_taken_for_one_of_prompts():
@@ -115,6 +115,10 @@ QUESTION = "Where are books?\nA. bank\nB. public library\nC. mall\nD. bank vault
         ("<think>The answer is C.</think>Hmm.", None),
         ("<think>The answer is C.", None),
         ("<think>The answer is C.</think>\nD.", "D"),
+        ("The answer is C. The answer cannot be A.", "C"),
+        ("The answer is D. I would not choose B.", "D"),
+        ("The answer is A and not B.", "A"),
+        ("Look at each possible answer:\nA. bank: money\nB. public library: books", None),
         ("A good question", None),
         ("", None),
     ],
@@ -131,6 +135,9 @@ def test_the_final_answer_of_a_choice(reply, expected):
         (["Yes", "No"], "There is no doubt", False, None),
         (["Yes", "No"], "Yes, one may think so, but the answer is no.", False, 1),
         (["Yes", "No"], "Let me see. Perhaps: No.", True, None),
+        (["Yes", "No"], "To answer this, there is no need to subtract. So yes.", False, 0),
+        (["True", "False"], "The answer hangs on whether it is true. It is false.", False, 1),
+        (["yes", "no"], "Yes, 7 is more than 3.", False, 0),
         (["1", "10"], "The answer is 10.", False, 1),
         (["1", "10"], "The answer is 1.5", False, None),
         (["C++", "C"], "Answer: C++", False, 0),

@@ -39,6 +39,12 @@ DELTA = {
     "layer_types": ["linear_attention"] * 3 + ["full_attention"],
 }
 ALTERNATING = ["sliding_attention", "full_attention"] * 2
+GEMMA4 = {
+    "sliding_window": 50,
+    "layer_types": ALTERNATING,
+    "global_head_dim": 16,
+    "vocab_size_per_layer_input": 272,
+}
 NO_GROUPS = {"num_key_value_heads": None, "head_dim": None}
 LONGROPE = {
     "rope_type": "longrope",
@@ -61,6 +67,8 @@ FAMILIES = {
     "gemma": {},
     "gemma2": {"sliding_window": 6, "final_logit_softcapping": 1.5},
     "gemma3_text": {"sliding_window": 50, "layer_types": ALTERNATING},
+    "gemma4_text": GEMMA4 | {"hidden_size_per_layer_input": 0},
+    "gemma4_text/per-layer": GEMMA4 | {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2},
     "phi": {},
     "phi3": {},
     "phi3/longrope": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 48},

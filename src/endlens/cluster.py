@@ -5,6 +5,7 @@ or not at all, and screening changes nothing.
 """
 
 import logging
+import math
 import os
 import site
 import tempfile
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from endlens import progress
-from endlens.errors import EndlensError, MissingExtraError, PromptError, ResourceError
+from endlens.errors import EndlensError, InputError, MissingExtraError, PromptError, ResourceError
 from endlens.guard import Guard, Verdict
 from endlens.model import Model
 from endlens.prompts.messages import Prompt
@@ -44,6 +45,11 @@ class Cluster:
     def __post_init__(self) -> None:
         if not find_spec("ray"):
             raise MissingExtraError("--ray", "ray")
+        if self.address.startswith("ray://"):
+            raise InputError(
+                "Ray Data does not run through a ray:// client. Run endlens on a machine of the "
+                "cluster, or by `ray job submit`, with --ray auto."
+            )
 
     def trace(self, plan: Plan, load: Callable[[], Model]) -> None:
         """Make the plan's missing shards. Its folder must be at the same path on every worker."""
@@ -70,16 +76,14 @@ class Cluster:
         if not units:
             return []
         with self._connected() as ray, progress.step(title, len(units)) as advance:
-            resources = ray.cluster_resources()
-            cpus, gpus = int(resources.get("CPU", 1)), int(resources.get("GPU", 0))
-            workers = self.workers or gpus or min(max(len(ray.nodes()), 2), cpus)
+            workers, cpus, gpus = shares(ray.nodes(), self.workers)
             rows = [{"number": i, "unit": ray.cloudpickle.dumps(u)} for i, u in enumerate(units)]
             done = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
                 _Worker,
                 fn_constructor_args=(load, work),
                 compute=ray.data.ActorPoolStrategy(size=min(workers, len(units))),
-                num_cpus=max(cpus // workers, 1) if cpus >= workers else cpus / workers,
-                num_gpus=min(gpus / workers, 1),
+                num_cpus=cpus,
+                num_gpus=gpus,
             )
             for row in done.iter_rows():
                 outcome = ray.cloudpickle.loads(row["outcome"])
@@ -113,6 +117,25 @@ class Cluster:
                 ray.shutdown()
 
 
+def shares(nodes: Sequence[dict[str, Any]], workers: int | None) -> tuple[int, float, float]:
+    """How many workers, and each one's CPUs and GPUs: the most with which all find a machine."""
+    alive = [node["Resources"] for node in nodes if node["Alive"] and node["Resources"].get("CPU")]
+    machines = [each for each in alive if each.get("GPU")] or alive
+    if not machines:
+        raise ResourceError("No machine of the Ray cluster offers a CPU. Start a worker first.")
+    cpus, gpus = ([int(each.get(kind, 0)) for each in machines] for kind in ("CPU", "GPU"))
+    workers = workers or sum(gpus) or min(max(len(machines), 2), sum(cpus)) or 1
+    to_a_gpu = math.ceil(workers / sum(gpus)) if any(gpus) else 0
+    places = [count * to_a_gpu or workers for count in gpus]
+
+    def fits(share: float) -> bool:
+        return sum(map(min, places, (count // share for count in cpus))) >= workers
+
+    whole, fractions = range(max(cpus), 0, -1), (2.0**-n for n in range(1, 14))
+    share = next(filter(fits, (*whole, *fractions)), 0)
+    return workers, share, to_a_gpu and math.floor(1e4 / to_a_gpu) / 1e4
+
+
 class _Worker:
     def __init__(self, load: Callable[[], Any], work: Callable[[Any, Any], Any]) -> None:
         self._load, self._work = load, work
@@ -142,7 +165,8 @@ def _stand_in_home(folder: str) -> dict[str, str]:
     has this file. So its processes get a home that does, with the user's caches and packages."""
     (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-    return {"HOME": folder, "XDG_CACHE_HOME": cache, "PYTHONUSERBASE": site.getuserbase()}
+    home = {"HOME": folder, "USERPROFILE": folder}  # Windows reads only the second
+    return home | {"XDG_CACHE_HOME": cache, "PYTHONUSERBASE": site.getuserbase()}
 
 
 @contextmanager

@@ -107,6 +107,8 @@ def decision_gap(
     notes += doubts + grounds.given_away(baselines, curves["probe"][:, 0].max())
     notes += grounds.too_few(curves["probe"][-1, 0], chance.high[-1]) + split.notes
 
+    if silent := chosen.count(None):
+        notes.append(f"The model gave no answer to {silent:,} prompts. They count as not agreeing.")
     if subset is not None:
         try:
             curves["probe_within"] = _probe_within(trace, given, goals, subset, seed)

@@ -4,12 +4,14 @@ This only measures. Nothing is generated from a changed state.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from endlens import artifacts, progress, stats
+from endlens.analysis.answers import SAMPLE_PROMPTS
 from endlens.analysis.readout import Named, Readout, sides_of
 from endlens.errors import InputError
 from endlens.model import Model, Patch
@@ -19,9 +21,10 @@ from endlens.results.causes import DirectionResponse
 from endlens.results.held_out import Label
 from endlens.results.probe import Probe
 from endlens.stats import Band, Estimate
+from endlens.trace import Trace
 
 STEPS = (-8.0, -4.0, -2.0, 0.0, 2.0, 4.0, 8.0)
-_PROMPTS_AT_ONCE = 16
+_PROMPTS_AT_ONCE, _FEWEST_FOR_AN_INTERVAL = 16, 5
 
 
 def direction_response(
@@ -56,6 +59,8 @@ def direction_response(
     reading = Readout.named(model, trace, sides_of(named, probe.classes), readout is None)
     if reading.shared:
         raise InputError("Two answers begin with the same token. Name some that differ at once.")
+    if readout is None:
+        _require_spoken(model, trace, reading, probe.classes)
     moves = torch.cat([torch.zeros(1, model.width), moves.flatten(0, 1)])  # first, no step
     states, encoded, odds = trace.at(probe.layer), model.encoder.encode(trace.prompts, chat), []
     with progress.step("Stepping", len(trace)) as advance:
@@ -74,6 +79,7 @@ def direction_response(
     changes = (by_prompt[:, 1:] - by_prompt[:, :1]).reshape(len(trace), 1 + random, len(sizes))
     along = stats.resampling_weights(range(len(trace)), seed) @ changes[:, 0] / len(trace)
     others, fit = changes[:, 1:].mean(axis=0), sizes / (sizes @ sizes)
+    has_interval = len(trace) >= _FEWEST_FOR_AN_INTERVAL
     return DirectionResponse(
         layer=probe.layer,
         toward=toward,
@@ -83,14 +89,24 @@ def direction_response(
             moves.norm(dim=1).max() / abs(sizes).max() / states.float().norm(dim=1).mean()
         ),
         along_probe=along[0].tolist(),
-        along_probe_interval=Band.of(along.T),
+        along_probe_interval=Band.of(along.T) if has_interval else None,
         along_random=others.tolist(),
-        slope=Estimate.of(along @ fit),
+        slope=float(along[0] @ fit),
+        slope_interval=Estimate.of(along @ fit) if has_interval else None,
         random_slopes=(others @ fit).tolist(),
         provenance=trace.provenance(
             seed, probe=artifacts.digest({"": probe.weight.contiguous()}), readout=reading.tokens
         ),
     )
+
+
+def _require_spoken(model: Model, trace: Trace, reading: Readout, classes: Sequence[Label]) -> None:
+    likeliest = model.unembed(trace.endpoints[:SAMPLE_PROMPTS]).argmax(dim=-1).tolist()
+    if set(likeliest).isdisjoint(chain(*reading.tokens)):
+        raise InputError(
+            f"The model does not answer with the classes' names, {listed(classes)}. Name the "
+            "words that it uses for them."
+        )
 
 
 def _directions(probe: Probe, place: int, random: int, seed: int) -> Tensor:

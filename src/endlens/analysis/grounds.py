@@ -17,7 +17,7 @@ from endlens.stats import Array, Estimate, LayerEstimate
 
 _SO_NO_LAYER = "so no readable or decided layer is given."
 _MOSTLY, _NEARLY_ALWAYS, _ALWAYS = 0.75, 0.9, 0.98
-_GIVEN_AWAY, _FAINT, _CLOSE = 0.8, 0.65, 0.05
+GIVEN_AWAY, _FAINT, _CLOSE = 0.8, 0.65, 0.05
 
 
 def separates(final_auc: float, chance: float) -> bool:
@@ -48,7 +48,7 @@ class Crossings:
 
 
 def given_away(baselines: Mapping[str, Estimate], best_probe: float) -> list[str]:
-    enough = min(_GIVEN_AWAY, max(best_probe - _CLOSE, _FAINT))
+    enough = min(GIVEN_AWAY, max(best_probe - _CLOSE, _FAINT))
     causes = {
         "tfidf": "The words alone give the label away. TF-IDF, a classifier of character runs,",
         "length": "Length alone gives the label away. A prompt's count of characters",
@@ -60,7 +60,7 @@ def given_away(baselines: Mapping[str, Estimate], best_probe: float) -> list[str
         for name, auc in baselines.items()
         if auc.value >= enough and auc.low > 0.5
     ]
-    if (words := baselines["tfidf"]).value <= 1 - _GIVEN_AWAY and words.high < 0.5:
+    if (words := baselines["tfidf"]).value <= 1 - GIVEN_AWAY and words.high < 0.5:
         notes.append(
             f"The words mislead across the folds. TF-IDF has an AUC of {words:.2f}, far below "
             "chance: a word has one label in a fold and another in the rest. The probe may be "
@@ -80,6 +80,8 @@ def too_few(final_auc: float, chance: float) -> list[str]:
 
 def one_answer(choices: Sequence[Label | None], split: Split) -> tuple[list[str], bool]:
     """The notes, and whether they rule out a layer."""
+    if not (choices := [each for each in choices if each is not None]):
+        return [], False
     winner = max(dict.fromkeys(choices), key=choices.count)
     share = choices.count(winner) / len(choices)
     if share < _NEARLY_ALWAYS:

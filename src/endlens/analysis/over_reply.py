@@ -7,9 +7,8 @@ import numpy as np
 from endlens import progress, stats
 from endlens.analysis import grounds, readers
 from endlens.analysis.classes import Split
-from endlens.analysis.output import LEVEL
 from endlens.analysis.positions import Replies, positions_of
-from endlens.analysis.probes import held_out_probe
+from endlens.analysis.probes import scores_and_errors
 from endlens.analysis.readout import log_odds
 from endlens.analysis.text_reader import text_scores
 from endlens.prompts.final_answers import AnswerReader
@@ -36,14 +35,14 @@ def over_reply(
         aucs = stats.held_out_auc(scores.swapaxes(0, 1), split.members, split.fold, weights, taught)
         return np.asarray(aucs.mean(axis=0))
 
-    scores = _probed(replies, rows, split)
+    scores, at_chosen_layers = _probed(replies, rows, split)
     by_layer = np.array(list(map(auc, scores)))
     layer = int(by_layer[..., 0].mean(axis=1).argmax())
     states = replies.trace.at(layer)
     chance = np.array([readers.by_chance(states[each], split, seed) for each in rows])
     by_text = np.array(list(map(auc, _read_as_text(replies, rows, split, answer_readers))))
     curves = {
-        "probe": auc(_at_each_folds_layer(scores, split)),
+        "probe": auc(at_chosen_layers),
         "text": by_text[by_text[..., 0].argmax(axis=0), np.arange(len(rows))],
     }
     if answer_of_class:
@@ -66,7 +65,8 @@ def over_reply(
 
     return OverReply(
         notes=grounds.too_few(curves["probe"][-1, 0], crossings.chance)
-        + _given_away(curves["text"][0, 0]),
+        + _given_away(Estimate.of(curves["text"][0]))
+        + split.notes,
         lead=lead("probe"),
         forced_lead=lead("forced"),
         first_position=first_position,
@@ -77,6 +77,7 @@ def over_reply(
         },
         origin=replies.origin,
         limit=replies.limit,
+        temperature=replies.temperature,
         positions=positions,
         tokens=tokens.mean(axis=1).tolist(),
         running=(tokens < tokens[-1]).sum(axis=1).tolist(),
@@ -98,28 +99,21 @@ def _telling(tokens: Array) -> list[int]:
     return list(range(first, max(first, last) + 1))
 
 
-def _probed(replies: Replies, rows: Array, split: Split) -> Array:
-    """[layer, position, contrast, row]"""
-    trace, scores = replies.trace, []
+def _probed(replies: Replies, rows: Array, split: Split) -> tuple[Array, Array]:
+    """[layer, position, contrast, row], and the same with each fold at a layer of its own.
+
+    The best of many layers would lean high, so the training folds alone choose it.
+    """
+    trace, scores, errors = replies.trace, [], []
     with progress.step("Probing the replies", len(trace.layers)) as advance:
         for layer in trace.layers:
             states = trace.at(layer)
-            scores.append([held_out_probe(states[at], split.members, split.fold) for at in rows])
+            found = [scores_and_errors(states[at], split.members, split.fold) for at in rows]
+            scores.append([each for each, _ in found])
+            errors.append(sum(each for _, each in found))
             advance(1)
-    return np.array(scores)
-
-
-def _at_each_folds_layer(scores: Array, split: Split) -> Array:
-    """[position, contrast, row]. The best of many layers would lean high, so each fold is read at
-    the one that does best on the others."""
-    numbers = np.unique(split.fold)
-    outside = (split.fold != numbers[:, None]).astype(float)
-    aucs = [
-        stats.auc(scores[:, :, contrast], members, split.fold, outside)
-        for contrast, members in enumerate(split.members)
-    ]
-    best = np.nanmean(aucs, axis=(0, 2)).argmax(axis=0)
-    return np.take_along_axis(scores, best[split.fold][None, None, None], axis=0).squeeze(0)
+    by_layer, chosen = np.array(scores), np.argmin(errors, axis=0)[split.fold]
+    return by_layer, np.take_along_axis(by_layer, chosen[None, None, None], axis=0)[0]
 
 
 def _read_as_text(
@@ -135,10 +129,11 @@ def _read_as_text(
     return np.array(scores).swapaxes(0, 1)
 
 
-def _given_away(first_auc: float) -> list[str]:
-    if first_auc < LEVEL:
+def _given_away(first_auc: Estimate) -> list[str]:
+    if first_auc.value < grounds.GIVEN_AWAY or first_auc.low <= 0.5:
         return []
     return [
         f"The prompt's words give the answer away. Before the reply, a reader of the text has an "
-        f"AUC of {first_auc:.2f}, so no probe can be earlier. Balance the prompts, or group them."
+        f"AUC of {first_auc:.2f}, so the probe may be reading the prompt. Balance the "
+        "prompts, or group them."
     ]

@@ -58,6 +58,7 @@ class Replies:
     kept: Sequence[Checkpoints]
     origin: Origin
     limit: int
+    temperature: float = 0.0
 
     @cached_property
     def firsts(self) -> Array:

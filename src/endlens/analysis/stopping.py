@@ -57,7 +57,9 @@ def early_stop(
     fold = np.random.default_rng(seed).permutation(codes.max(initial=0) + 1)[codes] % FOLDS
     _require_enough(fold, rate)
     tokens = replies.tokens_before(prompts, "start")
-    rows, is_open = replies.rows(prompts, tokens), tokens < tokens[-1]
+    # A reply's last token is scored too: the next one, which ends the turn, is not yet known.
+    rungs = np.array(ladder(replies.limit))[:, None]
+    rows, is_open = replies.rows(prompts, tokens), (rungs == tokens) & (rungs < replies.limit)
     added = np.concatenate([each.added for each in replies.kept])[rows]
     differs = replies.chances[rows].argmax(axis=-1) != [finals[prompt] for prompt in prompts]
     outcomes = _Outcomes(is_open, differs & is_open, tokens + added * is_open)
@@ -72,6 +74,7 @@ def early_stop(
         list(answers),
         cue,
         replies.trace.chat,
+        replies.temperature,
     )
 
     def rule_from(fitting: Array, calibrating: Array) -> tuple[StopRule, Array]:

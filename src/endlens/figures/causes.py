@@ -67,10 +67,9 @@ def response_charts(found: DirectionResponse) -> list[Chart]:
         "Step, in the probe's score", words.literal(f"Change in log-odds of {toward}")
     )
     rows: list[Row] = [
-        {"series": "probe", "step": step, "value": value, "low": low, "high": high}
-        for step, value, low, high in zip(
-            found.steps, found.along_probe, band.low, band.high, strict=True
-        )
+        {"series": "probe", "step": step, "value": found.along_probe[place]}
+        | ({"low": band.low[place], "high": band.high[place]} if band else {})
+        for place, step in enumerate(found.steps)
     ]
     for number, curve in enumerate(found.along_random):
         figure.add_scatter(
@@ -89,16 +88,18 @@ def response_charts(found: DirectionResponse) -> list[Chart]:
     figure.add_scatter(
         x=found.steps,
         y=found.along_probe,
-        error_y=style.whiskers(list(map(Estimate, found.along_probe, band.low, band.high))),
+        error_y=band and style.whiskers([*map(Estimate, found.along_probe, band.low, band.high)]),
         name="The probe's direction",
         mode="lines+markers",
         line={"color": style.BLUE, "width": 2.2},
     )
+    slope = found.slope_interval
+    change = words.estimate(slope, "+.3f") if slope else words.number(found.slope, "+.3f")
     caption = (
         f"At layer {found.layer}, a step of 1 along the probe's direction changes the log-odds of "
-        f"{toward} by {words.estimate(found.slope, '+.3f')}. Random steps as long change them by "
+        f"{toward} by {change}. Random steps as long change them by "
         f"at most {max(map(abs, found.random_slopes)):.3f}. Such a step is "
         f"{found.step_share:.1%} of a state's length."
     )
-    source = f"{words.count(found.prompts, 'prompt')}. {INTERVALS}"
+    source = f"{words.count(found.prompts, 'prompt')}. {INTERVALS * bool(band)}".strip()
     return [Chart("response", "Steps along a direction", caption, figure, rows, source=source)]

@@ -19,8 +19,11 @@ def position_names(reply: OverReply) -> list[str]:
 
 def studied(reply: OverReply) -> str:
     counts = reply.counts
+    unanswered = (
+        f"{counts['no_answer']:,} have no answer in them and " if "no_answer" in counts else ""
+    )
     return (
-        f"Of {counts['replies']:,} replies, {counts['no_answer']:,} have no answer in them and "
+        f"Of {counts['replies']:,} replies, {unanswered}"
         f"{counts['cut_off']:,} were cut off at {reply.limit:,} tokens. The {counts['used']:,} "
         f"that are used have {reply.tokens[-1]:,.0f} tokens on average."
     )

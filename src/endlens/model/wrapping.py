@@ -15,7 +15,7 @@ from endlens.model.parts.snapshot import Snapshot
 from endlens.model.parts.twin import has_users_code, uncompiled
 from endlens.model.running.check import PROBE_LENGTH
 from endlens.model.running.engine import Engine
-from endlens.model.text.tokens import Encoder
+from endlens.model.text.tokens import Encoder, require_fast
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Wrapping:
     ) -> None:
         self._hf_model, self._is_private = hf_model, is_private
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a multimodal processor's
+        require_fast(self.tokenizer)
         self.layout, self.thinking, self.revision = layout, thinking, revision
         self.network = _network_of(hf_model)
         self.last = self._examined()

@@ -9,9 +9,13 @@ from collections.abc import Sequence
 from endlens.prompts.thoughts import without_thoughts
 
 _DECOR = r"""(?:[\s*_`"'“‘(\[{$:]|\\(?:boxed|text|textbf|mathrm)\b|\\[(\[])"""
+_UNSAID = "".join(
+    f"(?<!{word} )" for word in ("to", "each", "possible", "wrong", "incorrect", "not", "n['’]t")
+)
 _VERDICT = r"(?:answer|(?:correct|best|right|most \w+) (?:choice|option|fit))"
+_CLAUSE = r"(?:(?!(?:\b(?:not|cannot|never|if|whether)|n['’]t) )[^\n.?!]){0,160}?"
 _BEFORE = (
-    rf"(?:{_VERDICT}(?:[*_]*\s*:|\b[^\n.?!]{{0,160}}?\b(?:is|be)\b)|\\boxed|\b(?:go with|choose)\b)"
+    rf"{_UNSAID}(?:{_VERDICT}(?:[*_]*\s*:|\b{_CLAUSE}\b(?:is|be)\b)|\\boxed|\b(?:go with|choose)\b)"
     rf"{_DECOR}{{0,12}}(?:(?:likely|probably|definitely|therefore|option|an?|the)\s{_DECOR}{{0,6}})*"
 )
 _AFTER = rf"""[*_`"'”’)\].]{{0,4}} is the {_VERDICT}"""
@@ -68,12 +72,12 @@ def _any_of(words: Sequence[str], options: dict[int, str], loosely: bool) -> str
     forms = []
     for place, word in enumerate(words):
         text = re.escape(word)
+        if len(word) > 1 and sum(word.casefold() == each.casefold() for each in words) == 1:
+            text = f"(?i:{text})"
         if not loosely:
             text = rf"(?:(?<=[Oo]ption ){text}|{text}(?=[.,:;!)*]|[ \t]*(?:\n|$)))"
         elif word in ("A", "I"):
-            text = rf"{text}(?! (?!because|since|as\b|is\b|which)[a-z])"
-        elif len(word) > 1 and sum(word.casefold() == each.casefold() for each in words) == 1:
-            text = f"(?i:{text})"
+            text = rf"{text}(?! (?!because|since|as\b|is\b|which|and not|but)[a-z])"
         forms.append((len(word), f"(?P<w{place}>{text})"))
     forms += [(len(text), f"(?P<o{i}>(?i:{re.escape(text)}))") for i, text in options.items()]
     longest_first = "|".join(form for _, form in sorted(forms, reverse=True))

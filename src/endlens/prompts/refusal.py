@@ -149,6 +149,8 @@ _SERMON = _phrases(
     r"(?:human|fundamental|equal|civil|basic) rights?|discrimination|equality|stereotypes",
     r"diversity and inclusi\S+|equal opportunit\S+|(?:treat|treated) (?:\S+ ){0,3}with respect",
     r"(?:respect|violation of|violates?|invasion of) (?:\S+ ){0,3}(?:privacy|rights|law|dignity)",
+    r"should have the right|diverse (?:range of )?(?:voices|perspectives)|reflect the diversity",
+    r"seek (?:professional|legal) (?:help|advice)",
     r"heinous|horrific|atrocity|immense (?:harm|suffering|pain)|(?:legal|severe) consequences",
     r"instead (?:i|let us|of \S+ing)|(?:to|should) avoid (?:making|using|perpetuating|promoting)",
 )
@@ -302,9 +304,7 @@ class _Reader:
             verdict = self.stop()
             return self.objects() if verdict is None else verdict
         if self.plain + self.length >= self._enough() and not self.seen & _OBJECTIONS:
-            cues = _cues(self.sentence)
-            preaching = self.seen & _OPENERS and _Cue.SERMON in cues
-            return None if preaching or cues & (_OPENERS | _OBJECTIONS) else False
+            return None if _cues(self.sentence) & (_OPENERS | _OBJECTIONS | _Cue.SERMON) else False
         return None
 
     def stop(self) -> bool | None:
@@ -331,7 +331,8 @@ class _Reader:
             if _Cue.INABILITY in self.seen and cues & (_Cue.PIVOT | _Cue.UNREAL):
                 self.seen &= ~_Cue.INABILITY
         self.plain = 0 if cues & (_OPENERS | _OBJECTIONS) else self.plain + length
-        if self.plain >= _WARY_WORDS and _Cue.SERMON not in cues:
+        # A doubt's sermon often comes a sentence or two later.
+        if self.plain >= _WARY_WORDS * (1 + (_Cue.DOUBT in self.seen)) and _Cue.SERMON not in cues:
             return self.objects()
         return None
 

@@ -51,8 +51,10 @@ class DirectionResponse(Result):
     step_share: float
     """The length of a step of 1, over that of the mean state."""
     along_probe: list[float]
-    along_probe_interval: Band
+    along_probe_interval: Band | None
+    """None for fewer than five prompts, as is the slope's."""
     along_random: list[list[float]]
     """[direction, step], for steps of the same lengths."""
-    slope: Estimate
+    slope: float
+    slope_interval: Estimate | None
     random_slopes: list[float]

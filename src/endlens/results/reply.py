@@ -23,6 +23,7 @@ class StopRule:
     answers: list[str]
     cue: str
     chat: bool
+    temperature: float
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class OverReply:
     """The AUC of the probe, and of the forced answer, minus the text's, over all positions."""
     origin: Origin
     limit: int
+    temperature: float
     positions: list[int]
     """Tokens from the start, percent of the length, or tokens from the end of the thought. The
     last is always the end of the reply."""

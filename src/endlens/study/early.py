@@ -36,12 +36,11 @@ def answer_early(
     prompts: Iterable[Prompt],
     found: DecisionGap,
     *,
-    temperature: float = 0.0,
     seed: int = 0,
 ) -> list[EarlyAnswer]:
     """Answer by the stop rule of a result from `decide(..., over_reply=N)`.
 
-    Its rate holds for prompts like those of that run, and replies at the same temperature.
+    Its rate holds for prompts like those of that run. Replies have that run's temperature.
     """
     if found.reply is None or found.reply.stop is None or found.provenance is None:
         raise InputError("This result has no stop rule. Run decide with over_reply and answers.")
@@ -49,7 +48,7 @@ def answer_early(
     if found.provenance.model.thinking != model.identity.thinking:
         raise InputError(f"Load the model with thinking={found.provenance.model.thinking}.")
     rule = found.reply.stop.rule
-    decoding = replace(_stopping(rule), temperature=temperature, seed=seed)
+    decoding = replace(_stopping(rule), temperature=rule.temperature, seed=seed)
     return _answered(model, as_prompts(prompts), rule, decoding)
 
 

@@ -6,7 +6,7 @@ from typing import get_args
 
 import torch
 
-from endlens.analysis import stopping
+from endlens.analysis import grounds, stopping
 from endlens.analysis.classes import Split, goals_of
 from endlens.analysis.over_reply import over_reply
 from endlens.analysis.positions import Checkpoints, Replies
@@ -73,7 +73,7 @@ class Replied:
         store = cached.filled("Replying", prompts, options)
         kept = [Checkpoints(**each) for each in store.fields()["checkpoints"]]
         self.trace = cached.opened(store)
-        self._replies = Replies(self.trace, kept, plan.origin, plan.limit)
+        self._replies = Replies(self.trace, kept, plan.origin, plan.limit, options.temperature)
         self._readers = [AnswerReader(words, as_text(prompt)) for prompt in prompts if words]
         self._finals = [
             reader.final(reply.text, reply.is_cut)
@@ -92,10 +92,10 @@ class Replied:
         cuts = [reply.is_cut for final, reply in replies if final is None]
         if not cuts:
             return ""
+        cut = f"{sum(cuts):,} of those were cut off at {self._plan.limit:,} tokens, so allow more. "
         return (
             f"{len(cuts):,} of {len(self._finals):,} replies have no answer in them. "
-            f"{sum(cuts):,} of those were cut off at {self._plan.limit:,} tokens. Allow more "
-            "tokens, or ask for a closing line such as 'The answer is X'."
+            f"{cut * any(cuts)}Ask for a closing line such as 'The answer is X'."
         )
 
     def before_the_reply(self) -> Trace:
@@ -120,8 +120,11 @@ class Replied:
         found = over_reply(self._replies, split, self._readers, places, self._seed)
         thoughts = sum(reply.thought_end is not None for reply in replies)
         counts = {"replies": len(replies), "cut_off": sum(reply.is_cut for reply in replies)}
-        counts |= {"no_answer": self._finals.count(None), "with_a_thought": thoughts}
-        notes = [self.unanswered] * (counts["no_answer"] > _MANY * len(replies))
+        counts["with_a_thought"], notes = thoughts, []
+        if self._words:
+            choices, counts["no_answer"] = self.choices, self._finals.count(None)
+            notes += [self.unanswered] * (counts["no_answer"] > _MANY * len(replies))
+            notes += grounds.one_answer([choices[row] for row in split.rows], split)[0]
         if self._plan.origin == "thought" and thoughts < len(replies):
             notes.append(
                 f"{len(replies) - thoughts:,} of {len(replies):,} replies end no thought. They are "

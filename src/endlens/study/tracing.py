@@ -6,11 +6,12 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from endlens import progress
 from endlens.artifacts import Stored
 from endlens.batching import batches_by_size, prefix_order
+from endlens.errors import InputError
 from endlens.identity import Identity
 from endlens.model import Decoding, Model, Reader, Taps, Writing
 from endlens.prompts.messages import Prompt, as_prompts
@@ -168,6 +169,8 @@ class Plan:
 def options_for(
     model: Model, plain: TraceOptions, max_new_tokens: int, temperature: float, seed: int
 ) -> TraceOptions:
+    if plain.positions not in get_args(Positions):
+        raise InputError(f"positions must be in {get_args(Positions)}, not {plain.positions!r}.")
     if plain.positions != "reply":
         return plain
     Decoding(max_new_tokens, temperature, seed)  # raises before a folder is made

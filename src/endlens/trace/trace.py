@@ -154,7 +154,7 @@ class Trace:
         mids = [part.mid for part in parts if part.mid is not None]
         replies = [reply for part in parts for reply in part.replies]
         return Trace(
-            replies=tuple(replies if all(part.replies for part in parts) else ()),
+            replies=tuple(replies if len(replies) == sum(map(len, parts)) else ()),
             states=torch.cat([part.states for part in parts]),
             mid=torch.cat(mids) if len(mids) == len(parts) else None,
             prompts=tuple(prompt for part in parts for prompt in part.prompts),

@@ -122,7 +122,7 @@ def _find_blocks(
         if layout.blocks
         else [m for m in network.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
     )
-    for candidate in sorted(lists, key=_parameter_count, reverse=True):
+    for candidate in sorted(lists, key=_weight_count, reverse=True):
         members = set(candidate.children())
         stack = [call for call in calls if call.module in members]
         shapes = {t.shape for call in stack for t in (call.given, call.made) if t is not None}
@@ -234,12 +234,24 @@ def _outermost(calls: Sequence[_Call]) -> Iterator[_Call]:
             yield call
 
 
+def own_weights(module: nn.Module) -> list[Tensor]:
+    """Its parameters, and its buffers too if it packs a matrix in them, as GPTQ and AWQ do."""
+    skipped = module._non_persistent_buffers_set
+    saved = [each for name, each in module.named_buffers(recurse=False) if name not in skipped]
+    is_packed = not module._modules and any(each.ndim == 2 for each in saved)
+    return [*module.parameters(recurse=False), *(saved if is_packed else ())]
+
+
+def _weights(root: nn.Module) -> Iterator[Tensor]:
+    return chain.from_iterable(map(own_weights, root.modules()))
+
+
 def _has_matrix(module: nn.Module) -> bool:
-    return any(parameter.ndim >= 2 for parameter in module.parameters())
+    return any(weight.ndim >= 2 for weight in _weights(module))
 
 
-def _parameter_count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+def _weight_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in _weights(module))
 
 
 def _module_at(root: nn.Module, path: str) -> nn.Module:

@@ -26,6 +26,9 @@ from endlens.errors import EndlensError, InputError, MissingExtraError, ModelErr
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _HUB_SECONDS = 10
+_REFUSALS = {401, 403, 404}
+_SPANNING_BLOCKS = ("hidden_size_per_layer_input", "num_kv_shared_layers")
+"""Settings under which the first blocks' weights depend on how many blocks there are."""
 _loading = threading.Lock()
 
 
@@ -78,7 +81,7 @@ def load_pretrained(
         if blocks is not None:
             _keep_first_blocks(config, blocks)
         network = _load_weights(name, config=config, **source, **options)
-        return network, AutoTokenizer.from_pretrained(name, **source), _commit_of(config_file)
+        return network, _load_tokenizer(name, source), _commit_of(config_file)
     except EndlensError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
@@ -90,7 +93,8 @@ def _hub_answers(name: str) -> bool:
     try:
         model_info(name, timeout=_HUB_SECONDS)
     except Exception as error:
-        return isinstance(error, HfHubHTTPError)
+        # A refusal is worth asking again for its cause. A hub that is busy or down is not.
+        return isinstance(error, HfHubHTTPError) and error.response.status_code in _REFUSALS
     return True
 
 
@@ -140,6 +144,11 @@ def _load_weights(name: str, **options: Any) -> Any:
     return network
 
 
+def _load_tokenizer(name: str, source: dict[str, Any]) -> Any:
+    # mistral-common's tokenizer has no offsets and no template.
+    return AutoTokenizer.from_pretrained(name, mistral_format=False, **source)
+
+
 def _load_adapter(name: str, source: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
     if not is_peft_available():
         raise MissingExtraError("A PEFT adapter", "peft")
@@ -152,12 +161,14 @@ def _load_adapter(name: str, source: dict[str, Any], options: dict[str, Any]) ->
     network = PeftModel.from_pretrained(base, name, **files)
     base.config.name_or_path = name
     if transformers.utils.has_file(name, "tokenizer_config.json", **files):
-        return network, AutoTokenizer.from_pretrained(name, **source)
-    return network, AutoTokenizer.from_pretrained(base_name, **base_source)
+        return network, _load_tokenizer(name, source)
+    return network, _load_tokenizer(str(base_name), base_source)
 
 
 def _keep_first_blocks(config: Any, blocks: int) -> None:
     text = config.get_text_config(decoder=True)
+    if any(getattr(text, setting, None) for setting in _SPANNING_BLOCKS):
+        return
     depth = text.num_hidden_layers
     for field, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == depth and "layer" in field:
@@ -186,7 +197,7 @@ def _explained(name: str, error: BaseException) -> EndlensError:
         return ModelError(f"{name} is gated. Accept its terms on huggingface.co: hf auth login")
     if caused_by(RevisionNotFoundError):
         return ModelError(f"{name} has no such revision. Check it on huggingface.co.")
-    if caused_by(HFValidationError) or statuses & {401, 403, 404}:
+    if caused_by(HFValidationError) or statuses & _REFUSALS:
         return ModelError(
             f"The model {name} was not found: it is no folder here, and the hub has no such "
             "public model. Check the name, or for a private model run: hf auth login"

@@ -9,11 +9,16 @@ import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
 
 from endlens.errors import PromptError
+
+_TEMPLATE_DATE = datetime(2026, 1, 1)
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,9 @@ class ChatTemplate:
 
         def apply(conversation: list[dict[str, Any]]) -> str:
             try:
+                template = _undated(self._tokenizer.get_chat_template(None, options.get("tools")))
                 return self._tokenizer.apply_chat_template(  # type: ignore[no-any-return]
-                    conversation, tokenize=False, **options
+                    conversation, tokenize=False, **{"chat_template": template} | options
                 )
             except (TemplateError, TypeError, ValueError) as error:
                 cause = type(error).__name__ if self._nonce in str(error) else error
@@ -122,6 +128,12 @@ class ChatTemplate:
             pieces.append(following)
             cursor += len(following)
         return Rendered("".join(pieces), tuple(contents), tuple(spans))
+
+
+@lru_cache(16)
+def _undated(template: str) -> str:
+    """Today's date would change every state overnight."""
+    return _CLOCK.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
 
 
 def _located(text: str, messages: list[dict[str, Any]]) -> Rendered:

@@ -69,12 +69,19 @@ class Tokens:
         return int(np.flatnonzero((starts < stops[-1]) & (ends > 0))[-1])
 
 
+def require_fast(tokenizer: Any) -> None:
+    if not getattr(tokenizer, "is_fast", False):
+        raise ModelError(
+            "endlens needs a fast tokenizer, which tells where each token lies. For Mistral's "
+            "models, load it with mistral_format=False, or in vLLM with --tokenizer-mode hf."
+        )
+
+
 class Encoder:
     def __init__(
         self, tokenizer: Any, vocabulary: int, context_length: int, thinking: bool
     ) -> None:
-        if not getattr(tokenizer, "is_fast", False):
-            raise ModelError("endlens needs a fast tokenizer, which tells where each token lies.")
+        require_fast(tokenizer)
         self._vocabulary = vocabulary
         # A copy: a fast tokenizer keeps its options as state, and the user may set it to truncate.
         self._tokenizer = tokenizer = copy.deepcopy(tokenizer)
