@@ -67,12 +67,12 @@ def test_text_is_held_back_until_every_window_that_holds_it_is_scored(monkeypatc
     assert (stream.reply.blocked, stream.reply.verdict.stage) == (True, "reply")
 
 
-def test_both_stages_fire_and_together_keep_the_rate():
-    guarded = el.Guard(tiny.model(), tiny.detector(tiny.model(), fpr=0.2, reply_tokens=8))
-    replies = [guarded.generate(prompt, 8) for prompt in tiny.clean(200, 8)]
-    stages = [reply.verdict.stage for reply in replies if reply.blocked]
-    assert min(stages.count("prompt"), stages.count("reply")) >= 5
-    assert len(stages) <= 0.3 * len(replies)
+def test_a_reply_stage_leaves_the_prompts_threshold_and_both_keep_the_rate():
+    alone, both = (tiny.detector(tiny.model(), fpr=0.2, reply_tokens=n) for n in (None, 8))
+    assert both.reply_calibration.threshold > both.calibration.threshold
+    assert both.calibration.threshold == pytest.approx(alone.calibration.threshold)
+    guarded = el.Guard(tiny.model(), both)
+    assert 5 <= sum(guarded.generate(prompt, 8).blocked for prompt in tiny.clean(100, 8)) <= 30
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])

@@ -118,7 +118,7 @@ def test_every_command_that_reads_prompts_takes_an_encoding(run, write):
     lines = [
         *("decide p --model m --out o", "trace p --model m --out o", "screen p --guard g"),
         *("fit-lens p --model m --out o", "recalibrate --guard g --clean p --out o"),
-        "evaluate --guard g --attacks p --benign p",
+        *("evaluate --guard g --attacks p --benign p", "nudge p --probe g --out o"),
         *(f"study --out o --{name} p" for name in ("harmful", "wrappers")),
         *(f"fit-guard --model m --out o --{name} p" for name in ("clean", "harmful", "misses")),
         "fit-guard --model m --out o --policy a=p",

@@ -23,7 +23,7 @@ class LensView:
     """[layer, position]: the top token after each of `Inspection.tokens`."""
     settles_at: int
     """The first layer from which the top token stays the model's answer."""
-    measures: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)
+    measures: dict[str, list[list[int | float]]] = field(default_factory=dict, repr=False)
     """[layer, position]: the "rank" of the followed token, from 1; and in nats, the "kl" from the
     last layer's distribution, and the "entropy"."""
 
