@@ -191,9 +191,9 @@ def _save(detector: "Detector", out: Path, places: Sequence[str], traffic: str) 
     if detector.suspects:
         worst = stage.false_alarms.value + stage.set_aside / (stage.count + 1)
         show(
-            f"These {len(detector.suspects)} messages look like what the guard should block, and "
-            "were not counted as clean. The rate above holds if that is right. If all of them are "
-            f"clean, it is at most {worst:.2%}."
+            "The messages below look like what the guard should block, and were not counted as "
+            "clean. The rate above holds if that is right. If all of them are clean, it is at "
+            f"most {worst:.2%}."
         )
         for each in sorted(detector.suspects, key=lambda each: each.index):
             message = f", message {each.message}" if each.message else ""
