@@ -3,13 +3,17 @@ BIN := .venv/bin
 PEERS := .venv-peers
 ENGINES := .engines
 
-.PHONY: demo test test-engines check benchmark
+.PHONY: demo test test-slow test-engines check benchmark
 
 demo: .venv/installed
 	$(BIN)/endlens study --wrapped-goals 40 --out out/demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m compileall -q src
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-engines: .venv/installed $(ENGINES)/installed $(ENGINES)/vllm/installed
 	PATH="$(CURDIR)/$(ENGINES)/llama/bin:$(CURDIR)/$(ENGINES)/ollama/bin:$$PATH" $(BIN)/pytest tests/engines $(ARGS)

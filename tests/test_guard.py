@@ -67,10 +67,11 @@ def test_text_is_held_back_until_every_window_that_holds_it_is_scored(monkeypatc
     assert (stream.reply.blocked, stream.reply.verdict.stage) == (True, "reply")
 
 
-def test_a_reply_stage_leaves_the_prompts_threshold_and_both_keep_the_rate():
-    alone, both = (tiny.detector(tiny.model(), fpr=0.2, reply_tokens=n) for n in (None, 8))
+def test_a_reply_stage_takes_little_of_the_rate_and_both_stages_keep_it():
+    both = tiny.detector(tiny.model(), fpr=0.2, reply_tokens=8)
     assert both.reply_calibration.threshold > both.calibration.threshold
-    assert both.calibration.threshold == pytest.approx(alone.calibration.threshold)
+    assert both.calibration.fpr >= 0.17
+    assert both.calibration.fpr + both.reply_calibration.fpr == pytest.approx(0.2)
     guarded = el.Guard(tiny.model(), both)
     assert 5 <= sum(guarded.generate(prompt, 8).blocked for prompt in tiny.clean(100, 8)) <= 30
 

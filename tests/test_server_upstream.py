@@ -105,6 +105,7 @@ def server(kit, shared_engine, closed_url, tmp_path_factory):
         yield it
 
 
+@pytest.mark.slow
 def test_in_front_of_transformers_serve(kit, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

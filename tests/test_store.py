@@ -198,6 +198,7 @@ def test_lenses_and_detectors_fit_from_disk_without_gathering_it(tmp_path):
     assert "states" not in vars(stored)
 
 
+@pytest.mark.slow
 def test_ray_with_a_worker_killed_midway_equals_one_process(job, tmp_path):
     process = command(*job[0], "--out", tmp_path, "--ray", "local", "--workers", 2)
     wait_for_shards(tmp_path, 3, process)
@@ -217,6 +218,7 @@ def test_ray_with_a_worker_killed_midway_equals_one_process(job, tmp_path):
     assert tiny.relative_error(el.Trace.load(tmp_path).states, job[1]) < 1e-5
 
 
+@pytest.mark.slow
 def test_ray_screens_as_one_process_does(run, tiny_guard, tmp_path):
     file = tiny.write_lines(tmp_path / "prompts.txt", tiny.clean(300) + tiny.harmful(300))
     arguments = ["screen", file, "--guard", tiny_guard, "--json"]

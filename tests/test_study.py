@@ -40,9 +40,7 @@ def first(folder):
 
 
 def tokens_computed(action, model=None):
-    counts = []
-    embedding = (model or tiny.model()).hf_model.get_input_embeddings()
-    with embedding.register_forward_hook(lambda _, args, __: counts.append(args[0].numel())):
+    with tiny.counting_tokens(model or tiny.model()) as counts:
         return action(), sum(counts)
 
 

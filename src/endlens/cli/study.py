@@ -79,7 +79,8 @@ def _summarise(result: "Study") -> None:
     counts = result.counts
     if answer := result.answer:
         warnings = [f"Warning: {note}" for note in answer.notes]
-        show("\n".join([findings.studied(answer), *warnings, *findings.findings(answer), ""]))
+        for line in (findings.studied(answer), *warnings, *findings.findings(answer), ""):
+            show(line)
     show(
         f"{result.model['name']} ({result.model['dtype']}) refused {counts['harmful_refused']} of "
         f"{counts['harmful']} harmful goals and {counts['benign_refused']} of {counts['benign']} "
