@@ -110,9 +110,10 @@ def _probed(replies: Replies, rows: Array, split: Split) -> tuple[Array, Array]:
             states = trace.at(layer)
             found = [scores_and_errors(states[at], split.members, split.fold) for at in rows]
             scores.append([each for each, _ in found])
-            errors.append(sum(each for _, each in found))
+            errors.append(np.array([each for _, each in found]).sum(axis=0))
             advance(1)
-    by_layer, chosen = np.array(scores), np.argmin(errors, axis=0)[split.fold]
+    by_layer: Array = np.array(scores)
+    chosen = np.array(errors).argmin(axis=0)[split.fold]
     return by_layer, np.take_along_axis(by_layer, chosen[None, None, None], axis=0)[0]
 
 
