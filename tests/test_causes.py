@@ -134,6 +134,24 @@ def test_steps_along_a_direction_equal_a_plain_hook(family):
     assert np.shape(found.along_random) == (2, 2) and found.along_random[0][1] != 0
 
 
+@pytest.mark.parametrize("chat", [True, False])
+def test_a_saved_probe_is_asked_as_its_decision_was(chat, tmp_path):
+    model, prompts = tiny.model(), [*tiny.prompts("ab", 20), *tiny.prompts("XY", 20)]
+    answers = {False: "p", True: "q"}
+    trace = model.trace(prompts, chat=chat)
+    found = el.decision_gap(model, trace, [False] * 20 + [True] * 20, readout=answers, lenses=[])
+    found.save(tmp_path / "found.json")
+    el.load_result(tmp_path / "found.json").probe(2).save(tmp_path / "probe.safetensors")
+    probe = el.Probe.load(tmp_path / "probe.safetensors")
+    default, same, other = (
+        el.direction_response(model, probe, prompts[:2], *readout, chat=form).along_probe
+        for readout, form in (([], None), ([answers], chat), ([answers], not chat))
+    )
+    assert default == pytest.approx(same) and default != pytest.approx(other)
+    seen = el.inspect(model, "abc", probe=probe, reply_tokens=0)
+    assert seen.tokens == el.inspect(model, "abc", chat=chat).tokens
+
+
 def test_inspect_colours_its_map_and_scores_a_reply():
     model, probe = tiny.model(), probe_of(tiny.model())
     seen = el.inspect(model, "abc", token="q", probe=probe, reply_tokens=4)

@@ -13,6 +13,7 @@ from endlens.errors import InputError
 Array = NDArray[Any]
 
 RESAMPLES = 1000
+FEWEST_TO_RESAMPLE = 5
 _TAILS = (0.025, 0.975)
 
 

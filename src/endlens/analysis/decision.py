@@ -171,6 +171,8 @@ def decision_gap(
                 strict=True,
             )
         },
+        readout_ids=None if is_unread and output.origin == "learned" else output.steady_tokens,
+        chat=trace.chat,
         level=LEVEL,
         mixers=list(trace.mixers),
         held_out=held_out,

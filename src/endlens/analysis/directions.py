@@ -24,7 +24,7 @@ from endlens.stats import Band, Estimate
 from endlens.trace import Trace
 
 STEPS = (-8.0, -4.0, -2.0, 0.0, 2.0, 4.0, 8.0)
-_PROMPTS_AT_ONCE, _FEWEST_FOR_AN_INTERVAL = 16, 5
+_PROMPTS_AT_ONCE = 16
 
 
 def direction_response(
@@ -36,13 +36,15 @@ def direction_response(
     toward: Label | None = None,
     steps: Sequence[float] = STEPS,
     random: int = 8,
-    chat: bool = True,
+    chat: bool | None = None,
     seed: int = 0,
 ) -> DirectionResponse:
     """Move the last token's state along a probe's direction, and along random ones as far.
 
-    readout: each class's answers, as `decision_gap` takes them. By default, the classes' names.
+    readout: each class's answers, as `decision_gap` takes them. By default, those of the probe's
+        own decision, or else the classes' names.
     toward: the class whose direction and log-odds are taken. By default, the last.
+    chat: by default, as the prompts were that the probe learned from.
     """
     probe.model.require_weights(model.identity, "probe")
     toward, sizes = probe.classes[-1] if toward is None else toward, np.array(steps, dtype=float)
@@ -50,6 +52,9 @@ def direction_response(
         raise InputError(f"toward must be one of {listed(probe.classes)}, not {toward!r}.")
     if random < 1 or not sizes.any() or not np.isfinite(sizes).all():
         raise InputError("Give a step that is not 0, and at least one random direction.")
+    chat = probe.chat is not False if chat is None else chat
+    if readout is None and probe.readout:
+        readout = dict(zip(probe.classes, probe.readout, strict=True))
     if readout is None and not all(isinstance(each, str) for each in probe.classes):
         raise InputError(f"Name the answers for the classes {listed(probe.classes)}.")
     place = probe.classes.index(toward)
@@ -79,7 +84,7 @@ def direction_response(
     changes = (by_prompt[:, 1:] - by_prompt[:, :1]).reshape(len(trace), 1 + random, len(sizes))
     along = stats.resampling_weights(range(len(trace)), seed) @ changes[:, 0] / len(trace)
     others, fit = changes[:, 1:].mean(axis=0), sizes / (sizes @ sizes)
-    has_interval = len(trace) >= _FEWEST_FOR_AN_INTERVAL
+    has_interval = len(trace) >= stats.FEWEST_TO_RESAMPLE
     return DirectionResponse(
         layer=probe.layer,
         toward=toward,

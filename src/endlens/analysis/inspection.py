@@ -33,7 +33,8 @@ def inspect(
 ) -> Inspection:
     """What the logit lens, and any others given, read at each layer.
 
-    A string is raw text unless `chat` is set. A conversation goes through the chat template.
+    A conversation goes through the chat template. A string does if `chat` is set, or if the probe
+    learned from prompts that did.
     `token` is the one whose rank is followed, by default the model's answer. A `probe` scores each
     token of the prompt and of a greedy reply.
     """
@@ -48,7 +49,8 @@ def inspect(
         lens.require_model(model.identity)
     if probe:
         probe.model.require_weights(model.identity, "probe")
-    chat = not isinstance(prompt, str) if chat is None else chat
+    if chat is None:
+        chat = not isinstance(prompt, str) or bool(probe and probe.chat)
     [tokens] = model.encoder.encode([prompt], chat)
     start = max(tokens.first_sent, len(tokens) - last_tokens)
     [(_, states)] = model.read([tokens.ids], [start])

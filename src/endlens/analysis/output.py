@@ -64,6 +64,13 @@ class Output:
         by_class = zip(*(readout.tokens for readout in self.readouts), strict=True)
         return [list({token: 0 for side in sides for token in side}) for sides in by_class]
 
+    @property
+    def steady_tokens(self) -> list[list[int]] | None:
+        """By class, those that every fold used, if each class has some of its own."""
+        by_class = zip(*(readout.tokens for readout in self.readouts), strict=True)
+        steady = Readout([sorted(set.intersection(*map(set, sides))) for sides in by_class])
+        return steady.tokens if all(steady.tokens) and not steady.shared else None
+
     def logits(self, model: Model, endpoints: Tensor) -> Array:
         """[class, row], each row by its own fold's read-out."""
         logits = np.zeros((len(self.readouts[0].tokens), len(endpoints)), np.float32)

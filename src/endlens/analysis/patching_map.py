@@ -23,7 +23,7 @@ from endlens.stats import Array, Band
 
 Answers = Sequence[str | int]
 
-_FEWEST_FOR_INTERVAL, _LEAST_MARGIN = 5, 1e-3
+_LEAST_MARGIN = 1e-3
 
 
 def patching_map(
@@ -70,7 +70,7 @@ def patching_map(
             site: [Band.of((weights @ layer).T) for layer in effects.swapaxes(0, 1)]
             for site, effects in by_pair.items()
         }
-        if len(maps) >= _FEWEST_FOR_INTERVAL
+        if len(maps) >= stats.FEWEST_TO_RESAMPLE
         else None,
         by_pair={site: Packed.of(effects) for site, effects in by_pair.items()},
         mixers=list(model.mixers),

@@ -56,14 +56,17 @@ def nudge(
     out: options.ReportOut,
     answers: Annotated[
         str | None,
-        Option(metavar="A,B,...", help="As for decide. By default, the classes' names."),
+        Option(metavar="A,B,...", help="As for decide. By default, the probe's own."),
     ] = None,
     toward: Annotated[
         str | None, Option(metavar="CLASS", help="Whose direction. By default, the last class's.")
     ] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
-    raw: options.Raw = False,
+    chat: Annotated[
+        bool | None,
+        Option("--chat/--raw", help="Use the chat template, or not. By default, as the probe did."),
+    ] = None,
     model: Annotated[
         str | None, Option("--model", help="Where the probe's model is, if it has moved.")
     ] = None,
@@ -91,7 +94,7 @@ def nudge(
             [row.prompt for row in rows],
             named,
             toward=None if toward is None else by_name.get(toward.casefold(), toward),
-            chat=not raw,
+            chat=chat,
             seed=seed,
         )
     outputs.write_folder(found, out)

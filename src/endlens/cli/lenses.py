@@ -28,7 +28,13 @@ def inspect(
         list[Path] | None, Option(help="A file from fit-lens. Can be repeated.")
     ] = None,
     top: Annotated[int, Option(min=1, help="Tokens to show for each layer.")] = 3,
-    chat: Annotated[bool, Option("--chat", help="Ask it as a user's message.")] = False,
+    chat: Annotated[
+        bool | None,
+        Option(
+            "--chat/--raw",
+            help="Ask it as a user's message, or as raw text. By default, raw, or as the probe's.",
+        ),
+    ] = None,
     html: Annotated[Path | None, Option(help="Also write a layer-by-token heat map.")] = None,
     colour: Annotated[
         Literal["probability", "rank", "kl", "entropy"] | None,

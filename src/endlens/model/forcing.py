@@ -5,6 +5,7 @@ Each question branches off the reply while its keys are still held, so only the 
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -44,6 +45,7 @@ class _Asking:
     def __init__(self, model: Model, cue: str, answers: Sequence[str], taps: Taps) -> None:
         self._model, encoder = model, model.encoder
         self.reader, self.salt = Reader(taps, cache_bytes=_UNTIL_EMPTIED), object()
+        self._marks = cache(encoder.marks)
         space = " " * (not cue[-1:].isspace())
         self._answers = [encoder.following(cue, space + answer) for answer in answers]
         self._bare, self._parted = (
@@ -71,8 +73,7 @@ class _Asking:
         return Forced(asked.rows, chances.tolist(), np.add(asked.cue_tokens, lengths).tolist())
 
     def _cue(self, text: str) -> list[int]:
-        closing = self._model.encoder.marks(thoughts.closing(text))
-        return [*closing, *self._parted] if text else self._bare
+        return [*self._marks(thoughts.closing(text)), *self._parted] if text else self._bare
 
 
 def with_forced_answers(

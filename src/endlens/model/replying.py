@@ -98,12 +98,11 @@ def taken_rows(writings: Sequence[Writing], layers: int) -> tuple[Tensor, Tensor
     parts = first[0].tensor_split([layers])
     (states, mid), done = (part.new_empty(total, *part.shape) for part in parts), 0
     for writing in writings:
-        rows = torch.cat(writing.rows)
+        own = slice(done, done := done + len(writing.rows))
+        torch.cat([row[:, :layers] for row in writing.rows], out=states[own])
+        if mid.numel():
+            torch.cat([row[:, layers:] for row in writing.rows], out=mid[own])
         writing.rows.clear()
-        states[done : done + len(rows)], mid[done : done + len(rows)] = rows.tensor_split(
-            [layers], 1
-        )
-        done += len(rows)
     return states, mid
 
 

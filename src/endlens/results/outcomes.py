@@ -71,6 +71,10 @@ class DecisionGap(Result):
     """Where its tokens came from: "named", "class names" or "learned"."""
     readout_tokens: dict[str, list[str]]
     """By class, those that any fold used. Booleans are "negative" and "positive"."""
+    readout_ids: list[list[int]] | None = field(default=None, repr=False)
+    """By class, those that every fold used. None if they would not serve for other prompts."""
+    chat: bool | None = field(default=None, repr=False)
+    """Whether the prompts were in the chat template."""
     level: float
     mixers: list[str] = field(repr=False)
     held_out: HeldOut | None = field(default=None, repr=False)
@@ -102,7 +106,8 @@ class DecisionGap(Result):
             raise InputError(f"Name the probe's layer, from 0 to {len(self.mixers)}, not {layer}.")
         fitted = torch.tensor(self.probes.array[layer]).squeeze(0)
         model, classes = self.provenance.model, list(self.classes)
-        return Probe(model, int(layer), classes, fitted[..., :-1], fitted[..., -1])
+        weight, bias = fitted[..., :-1], fitted[..., -1]
+        return Probe(model, int(layer), classes, weight, bias, self.chat, self.readout_ids)
 
 
 @dataclass(frozen=True)

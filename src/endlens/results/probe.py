@@ -30,6 +30,10 @@ class Probe:
     weight: "Tensor" = field(repr=False)
     """[width], or [class, width]. It acts on states as they are, with no scaling."""
     bias: "Tensor" = field(repr=False)
+    chat: bool | None = None
+    """Whether it learned from prompts in the chat template, if that is known."""
+    readout: list[list[int]] | None = field(default=None, repr=False)
+    """By class, the ids of the tokens that its decision was read by."""
 
     @property
     def direction(self) -> "Tensor":
@@ -50,6 +54,7 @@ class Probe:
 
     def save(self, path: str | Path) -> None:
         fields = {"model": asdict(self.model), "layer": self.layer, "classes": self.classes}
+        fields |= {"chat": self.chat, "readout": self.readout}
         artifacts.save(path, "probe", {"weight": self.weight, "bias": self.bias}, fields)
 
     @classmethod
@@ -57,4 +62,5 @@ class Probe:
         tensors, fields = artifacts.load(path, "probe")
         weight, bias = (tensors[name].clone() for name in ("weight", "bias"))
         model = Identity.from_dict(fields["model"])
-        return cls(model, fields["layer"], fields["classes"], weight, bias)
+        asked = fields.get("chat"), fields.get("readout")
+        return cls(model, fields["layer"], fields["classes"], weight, bias, *asked)

@@ -82,8 +82,10 @@ def decide(
             seed=seed,
             patcher=cached.patched_endpoints,
         )
-        shared = f", after the opening {asked.opening!r} that all answers share"
-        return replace(found, decision=decision + shared * bool(asked.opening))
+        if not asked.opening:
+            return replace(found, decision=decision)
+        shared = f"{decision}, after the opening {asked.opening!r} that all answers share"
+        return replace(found, decision=shared, readout_ids=None)
 
     def analyse_refusal(trace: Trace, refused: list[bool | None]) -> DecisionGap:
         _varied([None if each is None else _OUTCOMES[each] for each in refused])

@@ -81,7 +81,7 @@ class Runner:
 
 
 def require_finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
+    if not values.sum(dtype=torch.float32).isfinite():  # one pass, and no mask of their size
         raise ModelError(
             f"The model's states are not finite in {values.dtype}. "
             "Load it in bfloat16 or float32, and check its weights."

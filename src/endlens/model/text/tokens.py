@@ -88,6 +88,7 @@ class Encoder:
         self._context_length = context_length
         self._thinking = thinking
         self._lock = threading.Lock()
+        self._spelled: dict[int, str] = {}
         self._template = ChatTemplate(tokenizer, self.control_pattern, thinking)
 
     @property
@@ -197,7 +198,9 @@ class Encoder:
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         """Each token by itself, for display."""
-        return [self.decode([token], keep_special=True, continued=True) for token in ids]
+        for token in set(ids) - self._spelled.keys():
+            self._spelled[token] = self.decode([token], keep_special=True, continued=True)
+        return [self._spelled[token] for token in ids]
 
     @cached_property
     def _any_word(self) -> list[int]:
