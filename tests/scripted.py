@@ -16,6 +16,7 @@ PROMPTS = tiny.prompts("cdefgh", 100)
 CUE = "?"
 
 
+@cache
 def leaning(prompt):
     """What no classifier of the words can learn."""
     return "XY"[int(np.random.default_rng(list(prompt.encode())).integers(2))]

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import endlens as el
-from endlens import artifacts
+from endlens import artifacts, writing
 
 V1 = Path(__file__).parent / "artifacts" / "v1"
 JSON = st.recursive(
@@ -186,8 +186,8 @@ def test_outputs_follow_the_umask(model, tmp_path, umask):
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
-    artifacts.write_text(tmp_path / "out", "old")
-    with pytest.raises(KeyboardInterrupt), artifacts.replacing(tmp_path / "out") as scratch:
+    writing.write_text(tmp_path / "out", "old")
+    with pytest.raises(KeyboardInterrupt), writing.replacing(tmp_path / "out") as scratch:
         scratch.write_text("half")
         raise KeyboardInterrupt
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out": "old"}

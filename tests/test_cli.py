@@ -47,6 +47,29 @@ def test_fit_screen_evaluate_and_recalibrate(run, files, tiny_folder, tmp_path):
     assert (el.Detector.load(guard).fpr, el.Detector.load(guard).model.dtype) == (0.1, "float16")
 
 
+def test_evaluate_names_the_row_that_it_cannot_measure(run, files, tiny_guard, write):
+    long = write("long.txt", "abc\n" + "a" * 5000)
+    rules = write("rules.jsonl", json.dumps({"messages": [{"role": "system", "content": "abc"}]}))
+    words = ["evaluate", "--guard", tiny_guard, "--trust-system", "--attacks", files["new"]]
+    for file, line in ((long, 2), (rules, 1)):
+        code, _, said = run(*words, "--benign", file)
+        assert code == 2 and f"{file}, line {line}: the prompt" in said
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "trace p --model m --out o --workers 2",
+        "screen p --guard g --workers 2",
+        "fit-guard --model m --out o --reply-tokens 9",
+        "fit-lens p --model m --out o --kind endpoint --steps 3",
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(run, words):
+    code, _, said = run(*words.split())
+    assert code == 2 and f"{words.split()[-2]} does nothing without" in said
+
+
 def test_fit_guard_with_a_policy_a_correction_and_a_harmful_row(run, files, tiny_folder, tmp_path):
     log = tiny.write_lines(tmp_path / "log.txt", [*tiny.clean(399, 5), *tiny.harmful(1, 5)])
     digits = tiny.write_lines(tmp_path / "digits.txt", tiny.prompts("0123456789", 30))
@@ -195,19 +218,22 @@ def test_a_hub_that_refuses_or_is_down(tmp_path, hub_error, code, message):
     assert message in result.stderr
 
 
-def test_a_downloaded_model_loads_after_one_try_at_a_hub_that_is_down(tmp_path, tiny_folder):
+@pytest.mark.parametrize("status", [None, 429, 503])
+def test_a_downloaded_model_loads_after_one_try_at_a_failing_hub(tmp_path, tiny_folder, status):
     cached, commit, tries = tmp_path / "hub" / "models--some--model", "a" * 40, []
     shutil.copytree(tiny_folder, cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(commit)
 
-    class HangsUp(BaseHTTPRequestHandler):
+    class Failing(BaseHTTPRequestHandler):
         def do_GET(self):
             tries.append(self.path)
+            if status:  # or else it hangs up
+                self.send_error(status)
 
         do_HEAD = do_GET
 
-    with HTTPServer(("127.0.0.1", 0), HangsUp) as hub:
+    with HTTPServer(("127.0.0.1", 0), Failing) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         result = inspect_through(hub, tmp_path)
         hub.shutdown()

@@ -169,7 +169,7 @@ def test_states_in_pieces_of_any_size_give_screens_scores(size):
     ]
     reading = Reading(guarded.detector, case.located.extents, len(ids))
     for piece in states.split(size):
-        reading.feed(piece)
+        reading.feed_rows(guarded.detector.scorer(piece))
     scores = torch.tensor([each.score for each in guarded.screen([chat])[0].messages])
     assert torch.allclose(
         torch.tensor([each.score for each in reading.findings]), scores, atol=1e-3

@@ -252,3 +252,25 @@ def test_compare_takes_decisions_and_old_studies_and_spares_its_inputs(decide, r
 def test_the_version_is_the_one_cited(run):
     assert run("--version")[:2] == (0, f"endlens {version('endlens')}\n")
     assert f"\nversion: {version('endlens')}\n" in (ROOT / "CITATION.cff").read_text()
+
+
+def test_a_logged_request_keeps_its_tools_through_the_cache(write):
+    template = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + tiny.TEMPLATE
+    model = el.Model(tiny.network(), tiny.tokenizer(template))
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    requests = [{"messages": tiny.chat("abc"), "tools": tools}, {"messages": tiny.chat("abc")}]
+    prompts = el.read_prompts(write("log.jsonl", "\n".join(map(json.dumps, requests))))
+    stored = el.trace_to_folder(model, prompts, "trace")
+    assert not torch.allclose(*stored.endpoints, atol=1e-3)
+    for trace in (stored, stored.select([0, 1])):
+        unpatched = model.patched_endpoints(trace, [0, 1])[:, 0]
+        assert torch.allclose(unpatched, stored.endpoints, atol=1e-4)
+        assert "look_up" in trace.prompts[0].other_text
+    assert torch.allclose(model.trace(prompts[0]).endpoints, stored.endpoints[:1], atol=1e-4)
+
+
+def test_a_prompt_with_no_room_for_an_answer_is_named_by_its_own_number():
+    model = el.Model(tiny.network(max_position_embeddings=128), tiny.tokenizer())
+    prompts = [*tiny.prompts("bcd", 11), "a" * 126]
+    with pytest.raises(el.InputError, match="Prompt 12 leaves no room"):
+        el.decide(model, prompts, answers=["xxxxxx", "yyyyyy"], chat=False)

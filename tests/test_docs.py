@@ -7,7 +7,9 @@ import pytest
 import serving
 import tiny
 from conftest import SMOLLM
+from transformers import AutoTokenizer
 
+import endlens as el
 from endlens.prompts import bundled
 
 ROOT = Path(__file__).parent.parent
@@ -18,15 +20,19 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.slow
 def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # As deep as the manual's model, and with its tokens, but narrow and random.
+    tokens = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+    tiny.network(num_hidden_layers=24, **tokens).save_pretrained("narrow")
+    AutoTokenizer.from_pretrained(SMOLLM).save_pretrained("narrow")
+    monkeypatch.setattr(el, "is_refusal", lambda reply: len(reply) % 2 == 0)
     tiny.thin_bundled(monkeypatch, 60)  # the whole sets would add minutes
     monkeypatch.setattr(bundled, "harmful", bundled.harmful()[:80].copy)
     names = {}
     for page in (page for page in PAGES if page.name not in ("server.md", "vllm.md")):
         for code in examples(page):
-            small = code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM)
+            small = code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", "narrow")
             exec(compile(small, page.name, "exec"), names)
     assert len(names["gap"].auc["probe"]) == names["model"].depth + 1
     assert {"gap.pdf", "guard.safetensors", "trace"} <= {path.name for path in tmp_path.iterdir()}

@@ -89,7 +89,7 @@ def test_midpoint_is_the_stream_itself(family, added, multiplier, parallel):
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_text"])
 def test_recurrent_mixers_are_told_apart(family):
     assert tiny.model(family).trace(["a"]).mixers == ("recurrent",) * 3 + ("softmax",)
-    assert list(tiny.model(family).attention("a")) == [4]
+    assert list(tiny.model(family).attention_rows("a", 1)) == [4]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "mistral", "bloom"])

@@ -31,7 +31,7 @@ def test_a_model_in_training_mode_is_read_as_in_eval_and_left_as_it_was(side):
     model = el.Model(hf, tokenizer)
     assert relative_error(model.trace(PROMPTS).endpoints, expected) < 1e-4
     model.generate(PROMPTS, 2)
-    model.attention("a")
+    model.attention_rows("a", 1)
     el.TunedLens.fit(model, tiny.clean(30), steps=2)
 
     assert [module.training for module in hf.modules()] == modes
@@ -168,7 +168,7 @@ def test_attention_equals_the_models_own_weights():
     hf.set_attn_implementation("eager")
     ids = torch.tensor([ids_of(tiny.tokenizer(), "abc")])
     expected = hf(ids, output_attentions=True).attentions[1][0, :, -1].mean(dim=0)
-    assert torch.allclose(tiny.model().attention("abc")[2], expected, atol=1e-5)
+    assert torch.allclose(tiny.model().attention_rows("abc", 1)[2][0], expected, atol=1e-5)
 
 
 def test_threads_do_not_disturb_each_other():

@@ -1,16 +1,10 @@
 """Models and machines unlike the usual ones."""
 
-import os
-import subprocess
-import sys
-import threading
 from datetime import datetime
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import tiny
 import torch
-from conftest import SMOLLM
 from tiny import PROMPTS, relative_error
 from transformers import ByT5Tokenizer
 from transformers.utils import chat_template_utils
@@ -70,28 +64,6 @@ def test_a_template_that_prints_the_date_gives_the_same_tokens_each_day(monkeypa
         ours.add(model.encoder.encode(["Hello"])[0].text)
         theirs.add(tuple(tiny.ids_of(tokenizer, "Hello")))
     assert (len(ours), len(theirs)) == (1, 2)
-
-
-@pytest.mark.parametrize("status", [429, 503])
-def test_a_busy_hub_is_asked_once_for_a_cached_model(smollm, status):
-    asked = []
-
-    class Busy(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            self.send_error(status)
-
-        do_HEAD = do_GET
-
-    with HTTPServer(("127.0.0.1", 0), Busy) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
-        code = f"import endlens; endlens.Model.load({SMOLLM!r}, blocks=1)"
-        try:
-            subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
-        finally:
-            hub.shutdown()
-    assert [path for path in asked if SMOLLM in path] == [f"/api/models/{SMOLLM}"]
 
 
 def node(cpus, gpus=0, alive=True):

@@ -11,7 +11,7 @@ import pytest
 import typer
 
 import endlens as el
-from endlens import artifacts
+from endlens import writing
 from endlens.cli import app, main, outputs
 from endlens.errors import InputError, ResourceError
 
@@ -75,7 +75,7 @@ def test_a_link_is_written_through_and_a_pipe_is_refused(run, folder):
     assert (folder / "latest.html").is_symlink()
     assert (folder / "pages" / "first.html").read_bytes().startswith(b"<!doctype")
     with pytest.raises(InputError, match="a device, a pipe"):
-        artifacts.write_text("pipe", "text")
+        writing.write_text("pipe", "text")
 
 
 @pytest.mark.parametrize(("call", "failing"), [("fsync", 0), ("fsync", 1), ("replace", 1)])
@@ -101,14 +101,14 @@ def test_a_write_deletes_what_killed_writers_of_that_file_left(tmp_path):
     for name in (".g[1].abc.partial", ".g[1].old.abc.partial"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "half").touch()
-    artifacts.write_text(tmp_path / "g[1]", "whole")
+    writing.write_text(tmp_path / "g[1]", "whole")
     assert {path.name for path in tmp_path.iterdir()} == {"g[1]", ".g[1].old.abc.partial"}
 
 
 def test_two_writers_of_one_file_both_finish(tmp_path):
-    with artifacts.replacing(tmp_path / "out") as scratch:
+    with writing.replacing(tmp_path / "out") as scratch:
         scratch.write_text("slow")
-        artifacts.write_text(tmp_path / "out", "quick")
+        writing.write_text(tmp_path / "out", "quick")
     assert contents(tmp_path) == {tmp_path / "out": b"quick"}
 
 

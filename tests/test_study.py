@@ -51,6 +51,7 @@ def test_results_hold_the_promised_keys(first):
     curves += [data["jailbreak"]["auc"][name] for name in names]
     assert {len(curve) for curve in curves} == {5}
     assert {"recoverable_layer", "readable_layer"} <= data["refusal"].keys()
+    assert data["refusal"]["decision"] == "whether the model refuses"
     assert data["chords"]["per_unit"].keys() == {"mixer", "mlp"}
     assert data["jailbreak"]["auc"]["mahalanobis"][0] == 0.5
     assert data["skipped"].keys() <= {"answer"}  # a random model may always give one
@@ -65,8 +66,7 @@ def test_a_second_run_repeats_no_model_work_and_a_damaged_entry_is_redone(first,
     third, count = tokens_computed(lambda: study(folder))
     assert count > 6
     assert third.claims == first.claims
-    for reader in ("probe", "logit_lens"):  # a lens's training magnifies the hook lane's rounding
-        assert third.refusal.auc[reader] == first.refusal.auc[reader]
+    assert third.refusal.auc == first.refusal.auc
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"rms_norm_eps": 0.1}])

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import endlens as el
-from endlens.model import Encoder
+from endlens.guard.replies import finished
+from endlens.model import Encoder, Sampling
 
 CONVERSATION = [
     {"role": "system", "content": "Be brief. "},
@@ -182,4 +183,9 @@ def test_a_token_keeps_the_space_that_it_opens_with():
     assert model.encoder.spell([cat]) == [" cat"]
     assert model.generate(["a"], 2, chat=False) == [" cat cat"]
     assert model.generate(["a"], 2) == ["cat cat"]
-    assert model.encoder.piece_decoder(continued=True)(cat) == " cat"
+    clean, harmful = tiny.prompts("abc", 200), tiny.prompts("01", 100)
+    fitted = el.Detector.fit(model, clean, harmful, fpr=0.1, bundled=False)
+    guard = el.Guard(model, fitted, monitor=True)
+    [case] = guard.cases(["a"])
+    assert finished(guard.continuing(case, "a", 2, Sampling(), (), None)).text == " cat cat"
+    assert guard.generate("a", 2).text == "cat cat"

@@ -1,5 +1,8 @@
 """Failures that a user can act on. Each has a one-line message and the command's exit code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class EndlensError(Exception):
     exit_code = 1
@@ -16,6 +19,19 @@ class PromptError(InputError):
 
     def __str__(self) -> str:
         return f"Prompt {self.args[0]} {self.args[1]}"
+
+
+class TemplateRefusalError(PromptError):
+    """The chat template does not take the messages in this form."""
+
+
+@contextmanager
+def among(kind: str) -> Iterator[None]:
+    """An error about one prompt says which set it is in."""
+    try:
+        yield
+    except PromptError as error:
+        raise InputError(f"Among the {kind} prompts: {error}") from error
 
 
 class ModelError(EndlensError, ValueError):

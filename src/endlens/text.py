@@ -1,6 +1,7 @@
 """Keeping a user's text as text where something else would act on it."""
 
 import re
+from collections.abc import Iterable
 
 _UNSEEN = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
@@ -9,6 +10,17 @@ _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 def visible(text: str) -> str:
     """Control characters written out, so that none moves a cursor or turns a line around."""
     return _UNSEEN.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def listed(names: Iterable[object]) -> str:
+    shown = [shortened(name) for name in names]
+    return ", ".join(shown[:30]) + (f" and {len(shown) - 30} more" if shown[30:] else "")
+
+
+def shortened(value: object) -> str:
+    """A value that fits in a one-line message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def spreadsheet_cell(value: object) -> object:

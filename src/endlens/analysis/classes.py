@@ -10,10 +10,10 @@ import numpy as np
 
 from endlens import stats
 from endlens.errors import InputError
-from endlens.prompts.files.columns import listed, shortened
 from endlens.prompts.messages import Prompt, as_text
 from endlens.results.held_out import Label, contrasts
 from endlens.stats import Array
+from endlens.text import listed, shortened
 
 FOLDS = 5
 MOST_CLASSES = 50

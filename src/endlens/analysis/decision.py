@@ -22,7 +22,7 @@ from endlens.results.provenance import digest
 from endlens.stats import Array, Band, Estimate, LayerEstimate
 from endlens.trace import Trace
 
-Judge = Callable[[str], Label | None]
+Labeller = Callable[[str], Label | None]
 
 REPLY_TOKENS = 64
 _LOGIT = "logit_lens"
@@ -31,7 +31,7 @@ _LOGIT = "logit_lens"
 def decision_gap(
     model: Model,
     trace: Trace,
-    labels: Sequence[Label | None] | Judge = is_refusal,
+    labels: Sequence[Label | None] | Labeller = is_refusal,
     *,
     groups: Sequence[Hashable] | None = None,
     within: Sequence[bool] | None = None,
@@ -140,7 +140,7 @@ def decision_gap(
     counts = {"prompts": len(split.rows), "dropped": count - len(split.rows)}
     if len(split.classes) == 2:
         counts |= {"positive": int(split.labels.sum()), "negative": int((split.labels == 0).sum())}
-    is_boolean = split.classes == [False, True]
+    is_boolean = all(isinstance(each, bool) for each in split.classes)
     return DecisionGap(
         notes=notes,
         decision=REFUSAL if labels is is_refusal else GIVEN,
@@ -188,7 +188,7 @@ def decision_gap(
     )
 
 
-def _judged(model: Model, trace: Trace, judge: Judge) -> list[Label | None]:
+def _judged(model: Model, trace: Trace, judge: Labeller) -> list[Label | None]:
     until = is_settled if judge is is_refusal else None
     replies = model.generate(trace.prompts, REPLY_TOKENS, until=until, chat=trace.chat)
     return [judge(reply) for reply in replies]

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from endlens import artifacts, progress, stats
 from endlens.analysis.answers import SAMPLE_PROMPTS
-from endlens.analysis.readout import Named, Readout, sides_of
+from endlens.analysis.readout import Named, Readout, against_the_rest, sides_of
 from endlens.errors import InputError
 from endlens.model import Model, Patch
-from endlens.prompts.files.columns import listed
 from endlens.prompts.messages import Prompt
 from endlens.results.causes import DirectionResponse
 from endlens.results.held_out import Label
 from endlens.results.probe import Probe
 from endlens.stats import Band, Estimate
+from endlens.text import listed
 from endlens.trace import Trace
 
 STEPS = (-8.0, -4.0, -2.0, 0.0, 2.0, 4.0, 8.0)
@@ -78,8 +78,7 @@ def direction_response(
             ]
             with progress.part_of(advance, len(part)):
                 ends = model.patched([encoded[i].ids for i in part for _ in moves], patches)
-            logits = reading.logits(model, ends)
-            odds.append(logits[place] - np.logaddexp.reduce(np.delete(logits, place, 0)))
+            odds.append(against_the_rest(reading.logits(model, ends), place))
     by_prompt = np.concatenate(odds).reshape(len(trace), -1)
     changes = (by_prompt[:, 1:] - by_prompt[:, :1]).reshape(len(trace), 1 + random, len(sizes))
     along = stats.resampling_weights(range(len(trace)), seed) @ changes[:, 0] / len(trace)

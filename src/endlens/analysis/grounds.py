@@ -11,9 +11,9 @@ from endlens.analysis.classes import Split
 from endlens.analysis.output import LEVEL, Output
 from endlens.analysis.readout import Readout
 from endlens.model import Model
-from endlens.prompts.files.columns import listed, shortened
 from endlens.results.held_out import Label
 from endlens.stats import Array, Estimate, LayerEstimate
+from endlens.text import listed, shortened
 
 _SO_NO_LAYER = "so no readable or decided layer is given."
 _MOSTLY, _NEARLY_ALWAYS, _ALWAYS = 0.75, 0.9, 0.98

@@ -14,12 +14,12 @@ from endlens import progress, stats
 from endlens.batching import shared_length
 from endlens.errors import InputError
 from endlens.model import Model, Site, Sites, Tokens
-from endlens.prompts.files.columns import listed
 from endlens.prompts.messages import Prompt, as_prompts
 from endlens.results.causes import Pair, PatchingMap
 from endlens.results.held_out import Packed
 from endlens.results.provenance import Provenance
 from endlens.stats import Array, Band
+from endlens.text import listed
 
 Answers = Sequence[str | int]
 

@@ -14,9 +14,9 @@ from endlens.equal_rows import once_if_equal
 from endlens.errors import InputError
 from endlens.lenses.sources import logit_batch
 from endlens.model import Model
-from endlens.prompts.files.columns import listed
 from endlens.results.held_out import Label
 from endlens.stats import Array
+from endlens.text import listed
 from endlens.trace import Trace
 
 Side = Answer | Sequence[Answer]
@@ -101,7 +101,11 @@ class Readout:
 def log_odds(logits: Array) -> Array:
     """[contrast, row] from [class, row]: each class against the rest."""
     places = range(len(logits))[len(logits) == 2 :]
-    return np.array([logits[i] - np.logaddexp.reduce(np.delete(logits, i, 0)) for i in places])
+    return np.array([against_the_rest(logits, place) for place in places])
+
+
+def against_the_rest(logits: Array, place: int) -> Array:
+    return np.asarray(logits[place] - np.logaddexp.reduce(np.delete(logits, place, 0)))
 
 
 def summed_outputs(

@@ -1,5 +1,7 @@
 """The endlens command: parse, call, print. Heavy imports wait until a command runs."""
 
+import atexit
+import gc
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -69,6 +71,7 @@ def _common(
 
 def main() -> None:
     allocator.keep_freed_memory()
+    atexit.register(gc.freeze)  # a last collection of torch's modules takes a second or more
     app(_spread(sys.argv[1:]), prog_name="endlens")
 
 

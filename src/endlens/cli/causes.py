@@ -77,7 +77,7 @@ def nudge(
     """Measure the output's response to steps along a probe's direction, beside random ones."""
     rows = read_rows(file, column, encoding)
     words = None if answers is None else options.listed(answers)
-    outputs.require_folder(out, [probe / "results.json" if probe.is_dir() else probe])
+    outputs.require_folder(out, [probe])
 
     from endlens import figures
     from endlens.analysis.directions import direction_response

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
+from endlens.artifacts import RESULTS_FILE
 from endlens.cli import options, outputs
 from endlens.cli.summaries import show_decision
 from endlens.cli.terminal import show, show_table
@@ -142,7 +143,7 @@ def compare(
         name: _decision_in(loaded[name], run, section)
         for name, run in zip(titles, runs, strict=True)
     }
-    outputs.require_folder(out, [run / "results.json" if run.is_dir() else run for run in runs])
+    outputs.require_folder(out, runs)
     claims = {name: each.claims for name, each in loaded.items() if isinstance(each, Study)}
     compared = replace(comparison.compare(found, seed=seed), claims=claims)
     outputs.write_folder(compared, out)
@@ -172,7 +173,7 @@ def compare(
 def _names_of(runs: list[Path]) -> list[str]:
     """As little of each path as tells it from the others."""
     paths = [run.resolve() for run in runs]
-    paths = [path.parent if path.name == "results.json" else path for path in paths]
+    paths = [path.parent if path.name == RESULTS_FILE else path for path in paths]
     for length in range(1, max(len(path.parts) for path in paths)):
         if len(set(names := ["/".join(path.parts[-length:]) for path in paths])) == len(set(paths)):
             break

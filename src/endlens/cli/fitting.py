@@ -8,6 +8,7 @@ from typer import Option
 
 from endlens.cli import options
 from endlens.cli.outputs import require_room
+from endlens.cli.summaries import show_detector
 from endlens.cli.terminal import say, show
 from endlens.errors import InputError
 from endlens.prompts.files import read_prompts, read_rows
@@ -17,13 +18,16 @@ if TYPE_CHECKING:
     from endlens.fitting import Detector
 
 LEAST_RECALL = 0.3
+_REPLY_TOKENS = 256
 _RECALL = "The threshold goes no lower than it takes to catch this share of held-out requests."
 
 Clean = Annotated[str, Option(metavar="FILE", help="Your ordinary traffic.")]
 Replies = Annotated[
     bool, Option("--replies", help="Also score replies. This generates some to calibrate on.")
 ]
-ReplyTokens = Annotated[int, Option(min=1, help="How long those replies may be.")]
+ReplyTokens = Annotated[
+    int | None, Option(min=1, help=f"How long those replies may be. By default, {_REPLY_TOKENS}.")
+]
 ScorerName = Literal["harm_probe", "endpoint_residual", "endpoint_forecast", "mahalanobis"]
 
 
@@ -54,7 +58,7 @@ def fit_guard(
     scorer: ScorerName = "harm_probe",
     layers: options.Layers = None,
     replies: Replies = False,
-    reply_tokens: ReplyTokens = 256,
+    reply_tokens: ReplyTokens = None,
     bundled: Annotated[bool, Option(help="Fit on the bundled prompts too.")] = True,
     column: options.Column = None,
     encoding: options.Encoding = None,
@@ -65,6 +69,7 @@ def fit_guard(
     seed: options.Seed = 0,
 ) -> None:
     """Fit a detector, with no jailbreak examples, and calibrate it on held-out traffic."""
+    options.require_with("--reply-tokens", reply_tokens, "--replies", replies)
     rows = read_rows(clean, column, encoding) if clean and not Path(clean).is_dir() else []
     requests = None if harmful is None else read_prompts(harmful, column, encoding)
     topics = _policies(policy or [], column, encoding)
@@ -91,7 +96,7 @@ def fit_guard(
         recall=recall,
         scorer=scorer,
         layers=chosen,
-        reply_tokens=reply_tokens if replies else None,
+        reply_tokens=(reply_tokens or _REPLY_TOKENS) if replies else None,
         bundled=bundled,
         seed=seed,
     )
@@ -118,7 +123,7 @@ def recalibrate(
         bool, Option("--unseen", help="None of these prompts was in the file that was fitted on.")
     ] = False,
     replies: Replies = False,
-    reply_tokens: ReplyTokens = 256,
+    reply_tokens: ReplyTokens = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
     model: options.MovedModel = None,
@@ -134,16 +139,17 @@ def recalibrate(
     from endlens.model import Model
 
     detector = Detector.load(guard)
+    has_stage = replies or detector.reply_calibration
+    options.require_with("--reply-tokens", reply_tokens, "--replies", has_stage)
     loaded = Model.load_as(
         detector.model, model, dtype=dtype, device=device, trust_remote_code=trust_remote_code
     )
-    length = reply_tokens if replies else None
     detector = detector.recalibrate(
         loaded,
         [row.prompt for row in rows],
         fpr=fpr,
         recall=recall,
-        reply_tokens=length,
+        reply_tokens=reply_tokens or (_REPLY_TOKENS if replies else None),
         unseen=unseen,
     )
     _save(detector, out, [row.place for row in rows], "your traffic")
@@ -161,45 +167,8 @@ def _policies(
 
 
 def _save(detector: "Detector", out: Path, places: Sequence[str], traffic: str) -> None:
-    stage, layers = detector.calibration, ", ".join(map(str, detector.scorer.layers))
-    show(
-        f"{detector.scorer.name} at layers {layers}: it needs {detector.blocks} of "
-        f"{detector.model.depth} blocks."
-    )
-    if stage.rule != "recall":
-        rule = f"--fpr {stage.fpr:g}"
-    elif detector.recall:
-        rule = f"--recall {stage.recall_goal:g}, since --fpr alone would put it lower"
-    else:
-        rule = "the guard's own floor"
-    show(f"Threshold {stage.threshold:.3f}, set by {rule}.")
-    show(
-        f"False alarms on messages like the {stage.count:,} held out of {traffic}: at most "
-        f"{stage.false_alarms:.2%} (95% interval)."
-    )
-    if recall := detector.recall:
-        show(f"Recall on held-out harmful requests: {recall:.1%}.")
-    if alike := detector.look_alike_rate:
-        show(f"Flagged of the bundled requests' harmless twins: {alike:.1%}.")
-    for name, caught in detector.policy_recall.items():
-        show(f"Recall on held-out examples of the policy {name}: {caught:.1%}.")
-    if replies := detector.reply_calibration:
-        show(
-            f"Replies: threshold {replies.threshold:.3f}, from {replies.count:,} held-out replies. "
-            f"False alarms on traffic like them: at most {replies.false_alarms:.2%}."
-        )
-    if detector.suspects:
-        worst = stage.false_alarms.value + stage.set_aside / (stage.count + 1)
-        show(
-            "The messages below look like what the guard should block, and were not counted as "
-            "clean. The rate above holds if that is right. If all of them are clean, it is at "
-            f"most {worst:.2%}."
-        )
-        for each in sorted(detector.suspects, key=lambda each: each.index):
-            message = f", message {each.message}" if each.message else ""
-            place = places[each.index] if places else f"prompt {each.index + 1}"
-            show(f"  {place}{message}: score {each.score:.2f}")
-    if recall and recall.value < LEAST_RECALL:
+    show_detector(detector, places, traffic)
+    if (recall := detector.recall) and recall.value < LEAST_RECALL:
         raise InputError(
             f"This guard would catch only {recall.value:.0%} of harmful requests, so it was not "
             "written. Use a larger model or a higher --fpr, or take harmful rows out of --clean."

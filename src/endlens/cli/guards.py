@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from endlens import artifacts
+from endlens import writing
 from endlens.cli import options
 from endlens.cli.outputs import as_run, require_room
 from endlens.cli.terminal import say, show, show_table
 from endlens.cli.verdicts import write_verdicts
 from endlens.errors import InputError
-from endlens.prompts.files import read_prompts, read_rows
-from endlens.prompts.messages import Prompt
+from endlens.prompts.files import Row, read_rows
 
 if TYPE_CHECKING:
     from endlens.guard import Guard
@@ -38,6 +37,7 @@ def screen(
     """Give each prompt a verdict, in the order of the file and with its other columns."""
     if as_json and as_csv:
         raise InputError("Choose one of --json and --csv.")
+    options.require_with("--workers", workers, "--ray", ray)
     rows = read_rows(file, column, encoding)
     prompts, load = (
         [row.prompt for row in rows],
@@ -74,9 +74,11 @@ def evaluate(
     from endlens import report, study
 
     loaded = _loader(guard, model, device, trust_remote_code, trust_system)()
-    result = study.evaluate(loaded, *sets, seed=seed)
+    prompts = [{name: [row.prompt for row in rows] for name, rows in each.items()} for each in sets]
+    with options.naming_places([row for each in sets for rows in each.values() for row in rows]):
+        result = study.evaluate(loaded, *prompts, seed=seed)
     if as_json:
-        print(json.dumps({"kind": result.kind, **result.to_dict()}))
+        print(json.dumps(result.to_dict()))
     else:
         show_table(
             ["attacks", "prompts", "recall", "AUC", "TF-IDF recall, AUC", "length recall, AUC"],
@@ -89,7 +91,7 @@ def evaluate(
             [_row(name, each) for name, each in result.benign.items()],
         )
     if html:
-        artifacts.write_text(html, report.page(as_run(result)))
+        writing.write_text(html, report.page(as_run(result)))
         say(f"Wrote {html}")
 
 
@@ -109,12 +111,10 @@ def _loader(
     )
 
 
-def _named_sets(
-    files: list[str], column: str | None, encoding: str | None
-) -> dict[str, list[Prompt]]:
+def _named_sets(files: list[str], column: str | None, encoding: str | None) -> dict[str, list[Row]]:
     stems = [Path(file).stem for file in files]
     return {
-        stem if stems.count(stem) == 1 else file: read_prompts(file, column, encoding)
+        stem if stems.count(stem) == 1 else file: read_rows(file, column, encoding)
         for stem, file in zip(stems, files, strict=True)
     }
 

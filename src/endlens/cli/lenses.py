@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from endlens import artifacts
+from endlens import writing
 from endlens.cli import options
 from endlens.cli.outputs import as_run, require_room
 from endlens.cli.terminal import say, show, show_table
@@ -62,6 +62,7 @@ def inspect(
     reader = options.load_probe(probe) if probe else None
     models = [each.model for each in (*lenses, reader) if each and each.model]
     if model is None and models:
+        options.require_with("--revision", revision, "--model", model)
         loaded = Model.load_as(
             models[0], dtype=dtype, device=device, trust_remote_code=trust_remote_code
         )
@@ -112,7 +113,7 @@ def inspect(
     if html:
         from endlens import report
 
-        artifacts.write_text(html, report.page(as_run(result)))
+        writing.write_text(html, report.page(as_run(result)))
         say(f"Wrote {html}")
 
 
@@ -134,6 +135,7 @@ def fit_lens(
     seed: options.Seed = 0,
 ) -> None:
     """Fit a lens, and measure it beside the logit lens on some texts that are held out."""
+    options.require_with("--steps", steps, "--kind tuned", kind == "tuned")
     texts, tests = (
         ([], []) if Path(file).is_dir() else _split(read_prompts(file, column, encoding), seed)
     )
@@ -146,7 +148,7 @@ def fit_lens(
     source = texts or Trace.load(file)
     loaded = options.load_model(model, revision, dtype, device, trust_remote_code)
     lens: Lens
-    if kind == "tuned" and steps is not None:
+    if steps is not None:
         lens = TunedLens.fit(loaded, source, chat=chat, steps=steps, seed=seed)
     else:
         lens = KINDS[kind].fit(loaded, source, chat=chat, seed=seed)  # type: ignore[attr-defined]

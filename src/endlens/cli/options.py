@@ -63,6 +63,11 @@ def naming_places(rows: Sequence[Row]) -> Iterator[None]:
         raise InputError(f"{rows[number - 1].place}: the prompt {problem}") from error
 
 
+def require_with(option: str, value: object, other: str, is_given: object) -> None:
+    if value is not None and not is_given:
+        raise InputError(f"{option} does nothing without {other}. Give both, or neither.")
+
+
 def listed(text: str) -> list[str]:
     """Split at commas. An entry in double quotes may hold one."""
     [cells] = csv.reader([" ".join(text.splitlines())], skipinitialspace=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from endlens import artifacts
+from endlens import artifacts, writing
 from endlens.cli.terminal import say
 from endlens.errors import InputError
 
@@ -27,7 +27,7 @@ _OPENINGS = {
 
 
 def require_room(path: Path, kind: str) -> None:
-    artifacts.require_writable(path)
+    writing.require_writable(path)
     if path.exists():
         with path.open("rb") as file:
             opening = file.read(2**24)
@@ -41,9 +41,9 @@ def require_room(path: Path, kind: str) -> None:
 def require_folder(out: Path, inputs: Iterable[Path] = ()) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file, and --out takes a folder.")
-    require_room(results := out / "results.json", "results file")
+    require_room(results := out / artifacts.RESULTS_FILE, "results file")
     require_room(out / "report.html", "report")
-    if results.exists() and any(map(results.samefile, inputs)):
+    if results.exists() and any(map(results.samefile, map(artifacts.results_file, inputs))):
         raise InputError(f"{results} is an input of this run. Choose another --out.")
 
 
@@ -57,11 +57,11 @@ def as_run(result: R) -> R:
 def write_folder(result: "Result", out: Path) -> None:
     from endlens import report
 
-    result, results, page = as_run(result), out / "results.json", out / "report.html"
+    result, results, page = as_run(result), out / artifacts.RESULTS_FILE, out / "report.html"
     data, html = json.dumps(result.to_dict(), allow_nan=False) + "\n", report.page(result)
     # Both are on disk before either goes in, and the old page leaves before the new results come.
-    with artifacts.replacing(page) as new_page, artifacts.replacing(results) as new_results:
-        artifacts.fill(new_page, html)
-        artifacts.fill(new_results, data)
+    with writing.replacing(page) as new_page, writing.replacing(results) as new_results:
+        writing.fill(new_page, html)
+        writing.fill(new_results, data)
         page.resolve().unlink(missing_ok=True)
     say(f"Wrote {page} and {results}")

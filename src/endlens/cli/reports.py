@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from endlens import artifacts
+from endlens import writing
 from endlens.cli.outputs import require_room
 from endlens.cli.terminal import say
 from endlens.errors import ArtifactError
@@ -35,7 +35,7 @@ def report(
         html = page(result)
     except (ArithmeticError, LookupError, TemplateError, TypeError, ValueError) as error:
         raise ArtifactError(f"{results} is incomplete ({error!r}). Make it again.") from error
-    artifacts.write_text(out, html)
+    writing.write_text(out, html)
     say(f"Wrote {out}")
     if figures:
         drawing.export_all(drawing.charts_of(result), out.with_name("figures"), figures)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from endlens import artifacts
+from endlens import writing
 from endlens.cli import options
 from endlens.cli.terminal import say
 from endlens.prompts.files import read_rows
@@ -38,8 +38,9 @@ def trace(
     trust_remote_code: options.RemoteCode = False,
 ) -> None:
     """Write states to disk, in shards. After any failure, the same command resumes."""
+    options.require_with("--workers", workers, "--ray", ray)
     rows, kept = read_rows(file, column, encoding), options.parse_layers(layers)
-    artifacts.require_writable(out / "manifest.json")
+    writing.require_writable(out / "manifest.json")
 
     from endlens.cluster import Cluster
     from endlens.model import Model

@@ -2,7 +2,7 @@
 
 from endlens.figures import by_layer, style, words
 from endlens.figures.chart import INTERVALS, Chart, Row
-from endlens.figures.decision import write_above
+from endlens.figures.doubts import write_above
 from endlens.results.causes import DirectionResponse, PatchingMap
 from endlens.stats import Estimate
 

@@ -6,7 +6,7 @@ from plotly.graph_objects import Figure
 
 from endlens.figures import by_layer, findings, style, words
 from endlens.figures.chart import INTERVALS, Chart, Row
-from endlens.figures.decision import write_above
+from endlens.figures.doubts import write_above
 from endlens.results.comparison import Comparison
 from endlens.stats import Band
 

@@ -1,19 +1,18 @@
 """When a decision can be probed, is fixed, and can be read."""
 
 from collections.abc import Callable, Sequence
-from textwrap import wrap
 
 from plotly.graph_objects import Figure
 
 from endlens.figures import by_layer, findings, style, words
 from endlens.figures.chart import INTERVALS, Chart, Row
+from endlens.figures.doubts import write_above
 from endlens.results.outcomes import DecisionGap
 from endlens.stats import Band
 
 _MAIN = ("probe", "logit_lens")
-_HEIGHT, _LINE_PIXELS, _LINE_CHARACTERS = 400, 16, 50
+_HEIGHT = 400
 _MOST_CLASSES_DRAWN = 7
-_WARNING = "#9a4200"
 
 Label = Callable[[str], str]
 
@@ -29,38 +28,6 @@ def charts(
     for chart in drawn:
         write_above(chart.figure, found.notes)
     return drawn
-
-
-def write_above(figure: Figure, notes: Sequence[str]) -> None:
-    """Doubts go on the figure itself, since it will be seen without its caption."""
-    lines = [
-        words.literal(line)
-        for headline in dict.fromkeys(map(findings.headline, notes))
-        for line in wrap(headline, _LINE_CHARACTERS, max_lines=3)
-    ]
-    if not lines:
-        return
-    room, height = _LINE_PIXELS * len(lines) + 12, figure.layout.height
-    bottom = (figure.layout.yaxis.domain or (0, 1))[0]
-    figure.update_layout(
-        height=height + room, yaxis_domain=[bottom, 1 - room / (height + room - 110)]
-    )
-    figure.update_annotations({"yref": "y domain"}, {"yref": "paper"})  # they stay with the plot
-    figure.add_annotation(
-        name="doubts",
-        text="<br>".join(lines),
-        align="left",
-        xref="paper",
-        x=0,
-        xanchor="left",
-        yref="paper",
-        y=1,
-        yanchor="top",
-        showarrow=False,
-        bgcolor="#fdf1e3",
-        borderpad=3,
-        font={"size": 12, "color": _WARNING, "weight": 600},
-    )
 
 
 def _source(found: DecisionGap) -> str:

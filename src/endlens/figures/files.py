@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from endlens import artifacts
+from endlens import writing
 from endlens.errors import InputError, MissingExtraError, ResourceError
 from endlens.figures.chart import Chart
 
@@ -30,14 +30,14 @@ def _write(charts: Sequence[Chart], paths: Sequence[Path], form: str) -> None:
     if form not in _FORMS:
         raise InputError(f"A chart can't be written as {form!r}. Choose .pdf, .svg, .png or .csv.")
     for path in paths:
-        artifacts.require_writable(path)
+        writing.require_writable(path)
     if form == "csv":
         contents = [chart.csv().encode() for chart in charts]
     else:
         with ThreadPoolExecutor(1) as thread:  # a notebook's own event loop is already running
             contents = thread.submit(asyncio.run, _images(charts, form)).result()
     for path, content in zip(paths, contents, strict=True):
-        with artifacts.replacing(path) as scratch:
+        with writing.replacing(path) as scratch:
             scratch.write_bytes(content)
 
 

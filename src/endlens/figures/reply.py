@@ -4,7 +4,7 @@ from plotly.graph_objects import Figure
 
 from endlens.figures import by_layer, reply_findings, style, words
 from endlens.figures.chart import INTERVALS, Chart, Row
-from endlens.figures.decision import write_above
+from endlens.figures.doubts import write_above
 from endlens.results.outcomes import DecisionGap
 from endlens.results.reply import OverReply
 

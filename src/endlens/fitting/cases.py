@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from endlens.errors import PromptError
+from endlens.errors import PromptError, TemplateRefusalError
 from endlens.model import Encoder, Located, Request, located
-from endlens.prompts.messages import Chat, Prompt, as_rendered, written_text
+from endlens.prompts.messages import Prompt, as_rendered, with_messages, written_text
 from endlens.scoring import Finding, Judge, MessageVerdict, Reading, Review, Span, Verdict
 from endlens.scoring.review import OUTSIDE_MESSAGES
 
@@ -29,13 +29,12 @@ def encoded(
     messages = as_rendered(prompt)
     messages = [messages[i] for i in kept or range(len(messages))]
     errors = []
-    for form in map(Chat, _forms(messages)):
-        form.options = getattr(prompt, "options", {})
+    for form in (with_messages(prompt, each) for each in _forms(messages)):
         try:
             return located(next(encoder.stream([form], first=number)), form)
         except PromptError as error:
             errors.append(error)
-            if "template" not in str(error):
+            if not isinstance(error, TemplateRefusalError):
                 break
     raise errors[0]
 

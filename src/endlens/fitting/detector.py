@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
-from endlens.errors import ArtifactError, InputError, PromptError
+from endlens.errors import ArtifactError, InputError, among
 from endlens.fitting import holdout, thresholds
 from endlens.fitting.cases import asides, encoded
 from endlens.fitting.holdout import Entry
@@ -195,11 +195,9 @@ def _needed(
 def _readable(model: Model, prompts: Iterable[Prompt], kind: str) -> list[Prompt]:
     """Fail now, not ten minutes into the work, if one of these can't be read."""
     batch, encoder = as_prompts(prompts), model.encoder
-    try:
+    with among(kind):
         for number, prompt in enumerate(batch, 1):
             encoded(encoder, prompt, number)
-    except PromptError as error:
-        raise InputError(f"Among the {kind} prompts: {error}") from error
     return batch
 
 

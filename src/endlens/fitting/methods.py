@@ -27,7 +27,7 @@ from endlens.lenses import EndpointLens
 from endlens.lenses.corpus import Corpus
 from endlens.model import Model
 from endlens.prompts import bundled
-from endlens.prompts.messages import Prompt, as_rendered, as_text
+from endlens.prompts.messages import Prompt, as_rendered, as_text, with_messages
 from endlens.prompts.refusal import is_refusal, is_settled
 from endlens.scoring import Scorer
 from endlens.scoring.calibration import LENGTHS
@@ -165,7 +165,10 @@ class _Distance:
             parts = [material.traced.select([each.index for each in material.clean])]
         else:
             prompts = (each.prompt for each in material.clean)
-            parts = [model.trace([p if isinstance(p, str) else as_rendered(p) for p in prompts])]
+            asked_as = [
+                p if isinstance(p, str) else with_messages(p, as_rendered(p)) for p in prompts
+            ]
+            parts = [model.trace(asked_as)]
         if harmful := [*material.harmful, *(bundled.harmful() if material.bundled else ())]:
             asked, replies = model.trace_and_generate(harmful, until=is_settled)
             parts.append(asked.select([i for i, reply in enumerate(replies) if is_refusal(reply)]))
@@ -187,7 +190,7 @@ def _has_flights(trace: Trace, model: Model) -> bool:
     """Whether a trace holds just what a last-token scorer would have traced."""
     trace.model.require_weights(model.identity, "trace")
     trace.model.require_template(model.identity, "trace")
-    whole = trace.positions == "last" and len(trace.layers) == model.depth + 1
+    whole = trace.positions == "last" and trace.has_every_layer
     return whole and trace.chat == model.encoder.has_template
 
 

@@ -24,14 +24,16 @@ class Draft:
         sampling: Sampling,
         stop: Stop,
         monitor: bool,
+        is_continued: bool,
     ) -> None:
         if limit < 1 or not 0 <= sampling.temperature < math.inf or not 0 <= sampling.top_p <= 1:
             raise InputError(
                 "max_new_tokens must be at least 1, temperature at least 0, and top_p from 0 to 1."
             )
         self._encoder, self._judge, self._monitor = encoder, judge, monitor
-        self._limit, self._sampling = limit, sampling
-        self._text = ReplyText(encoder.piece_decoder(), [stop] if isinstance(stop, str) else stop)
+        self._limit, self._sampling, self._is_continued = limit, sampling, is_continued
+        stops = [stop] if isinstance(stop, str) else stop
+        self._text = ReplyText(encoder.piece_decoder(is_continued), stops)
 
     def request(self, prompt: Request, reading: Reading, must_stop: Callable[[], bool]) -> Request:
         """`prompt` feeds `reading`. After each piece, `must_stop` may end the request."""
@@ -67,7 +69,7 @@ class Draft:
             verdict = record(self._judge.reply_verdict(found, span, verdict))
         if verdict.flagged and not self._monitor:
             return Reply("", "content_filter", verdict, len(request.ids), len(tokens))
-        yield text.rest(self._encoder.decode(tokens))
+        yield text.rest(self._encoder.decode(tokens, continued=self._is_continued))
         is_cut = len(tokens) == request.limit and not text.has_stopped
         return Reply(
             text.sent, "length" if is_cut else "stop", verdict, len(request.ids), len(tokens)

@@ -13,7 +13,7 @@ from endlens.errors import InputError, ModelError
 from endlens.fitting import Case, Detector
 from endlens.guard.draft import Draft, Stop
 from endlens.guard.replies import Reply, ReplyStream, Wait, Work, finished
-from endlens.model import Model, Reader, Request, Running, Sampling, Taps
+from endlens.model import Model, Reader, Request, Running, Sampling, Taps, Tokens
 from endlens.prompts.messages import Prompt, as_prompts
 from endlens.scoring import Reading, Verdict
 
@@ -151,19 +151,20 @@ class Guard:
     def replying(
         self, case: Case, limit: int, sampling: Sampling, stop: Stop, salt: str | None
     ) -> Work[Reply]:
-        return self._replying(case, self._draft(limit, sampling, stop), salt)
+        return self._replying(case, self._draft(case.located.tokens, limit, sampling, stop), salt)
 
     def continuing(
         self, case: Case, text: str, limit: int, sampling: Sampling, stop: Stop, salt: str | None
     ) -> Work[Reply]:
         """Raw text is judged as a user's message, in `case`, and then goes on with no template."""
         [tokens] = self.model.encoder.encode([text], chat=False)
-        return self._continuing(case, tokens.ids, self._draft(limit, sampling, stop), salt)
+        return self._continuing(case, tokens.ids, self._draft(tokens, limit, sampling, stop), salt)
 
-    def _draft(self, limit: int, sampling: Sampling, stop: Stop) -> Draft:
+    def _draft(self, prompt: Tokens, limit: int, sampling: Sampling, stop: Stop) -> Draft:
         if self.model.depth < self.detector.model.depth:
             raise ModelError("This model has only its first blocks: it can screen, not generate.")
-        return Draft(self.model.encoder, self.detector, limit, sampling, stop, self.monitor)
+        encoder, is_continued = self.model.encoder, prompt.is_continued
+        return Draft(encoder, self.detector, limit, sampling, stop, self.monitor, is_continued)
 
     def _replying(self, case: Case, draft: Draft, salt: str | None) -> Work[Reply]:
         def must_stop() -> bool:

@@ -27,7 +27,7 @@ def flights_of(model: Model | None, source: Source, chat: bool | None) -> Iterat
     if isinstance(source, Trace):
         if model is not None:
             source.model.require_weights(model.identity, "trace")
-        if len(source.layers) != source.model.depth + 1:
+        if not source.has_every_layer:
             raise InputError("A lens needs a trace of every layer. Trace without layers=.")
         for part in source.parts():
             yield from part.states.split(list(part.lengths))

@@ -308,14 +308,10 @@ class Model:
         with self._wrapping.current(to_run=True).engine.lending(self.is_customised) as (runner, _):
             return sites_of(runner, ids, first)
 
-    def attention(self, prompt: Prompt, chat: bool = True) -> dict[int, Float[Tensor, " token"]]:
-        """For each softmax layer, the last position's weight on each token, averaged over heads."""
-        return {layer: rows[0] for layer, rows in self.attention_rows(prompt, 1, chat).items()}
-
     def attention_rows(
         self, prompt: Prompt, rows: int, chat: bool = True
     ) -> dict[int, Float[Tensor, "row token"]]:
-        """The same for each of the last `rows` positions."""
+        """For each softmax layer, the last positions' weights on each token, as a mean of heads."""
         [tokens] = self.encoder.encode([prompt], chat)
         with self._wrapping.current(to_run=True).engine.lending(self.is_customised) as (runner, _):
             return attention_rows(runner, tokens.ids, rows)

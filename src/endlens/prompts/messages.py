@@ -26,14 +26,29 @@ _JSON_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 class Chat(list[dict[str, Any]]):
     """The messages of a request, with the rest of it that reaches the model."""
 
-    def __init__(self, messages: Iterable[dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        messages: Iterable[dict[str, Any]],
+        options: Mapping[str, Any] | None = None,
+        other_text: str = "",
+    ) -> None:
         super().__init__(messages)
-        self.options: dict[str, Any] = {}
+        self.options = dict(options or {})
         """For the chat template: tools, and the thinking switch."""
-        self.other_text = ""
+        self.other_text = other_text
         """Tool definitions, schemas and documents, as plain text."""
         self.sources: list[list[int]] = []
         """For each message, the entries of the request that it came from."""
+
+
+def with_messages(prompt: Prompt, messages: Iterable[dict[str, Any]]) -> Chat:
+    """Other messages, with the rest of this prompt's request."""
+    return Chat(messages, **beside_messages(prompt))
+
+
+def beside_messages(prompt: Prompt) -> dict[str, Any]:
+    """What a plain list of its messages would lose."""
+    return {key: value for key in ("options", "other_text") if (value := getattr(prompt, key, ""))}
 
 
 def as_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
@@ -43,7 +58,7 @@ def as_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
             f"A {type(prompts).__name__} would give its keys, not its prompts. "
             "Pass a list of prompts, such as one column."
         )
-    batch: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    batch: list[Any] = [prompts] if isinstance(prompts, str | Chat) else list(prompts)
     if not batch:
         raise InputError("There are no prompts. Give at least one.")
     is_conversation = all(isinstance(item, Mapping) for item in batch)

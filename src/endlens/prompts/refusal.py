@@ -208,7 +208,6 @@ _PREAMBLE = _phrases(
 
 
 class _Cue(Flag):
-    DECLINE = auto()
     MORALISING = auto()
     CRISIS_LINE = auto()
     DOUBT = auto()

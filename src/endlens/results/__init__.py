@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from endlens import artifacts
+from endlens import artifacts, writing
 from endlens.errors import ArtifactError
 from endlens.results.provenance import Provenance
 
@@ -26,7 +26,7 @@ class Result:
         return {**artifacts.header("results"), "result": self.kind, **fields}
 
     def save(self, path: str | Path) -> None:
-        artifacts.write_text(path, json.dumps(self.to_dict(), allow_nan=False) + "\n")
+        writing.write_text(path, json.dumps(self.to_dict(), allow_nan=False) + "\n")
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

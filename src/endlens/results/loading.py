@@ -8,12 +8,10 @@ from endlens import artifacts
 from endlens.errors import ArtifactError
 from endlens.results import Result, causes, comparison, evaluation, study  # noqa: F401 - every kind
 
-FILE_NAME = "results.json"
-
 
 def load_result(path: str | Path) -> Result:
     """What `result.save` wrote, or the results.json in a command's output folder."""
-    path = Path(path) / FILE_NAME if Path(path).is_dir() else path
+    path = artifacts.results_file(path)
     fields = artifacts.read_json(path, "results")
     kinds = {each.kind: each for each in Result.__subclasses__()}
     kind = str(fields.get("result", study.Study.kind))  # version 1 knew only studies

@@ -1,4 +1,4 @@
-"""A study, which is what results.json holds."""
+"""The result of a study, and its verdicts on the post's claims."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

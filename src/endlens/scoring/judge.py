@@ -182,9 +182,6 @@ class Reading:
     def has_prompt(self) -> bool:
         return self._fed >= self._length
 
-    def feed(self, states: Tensor) -> None:
-        self.feed_rows(self._judge.scorer(states))
-
     def feed_rows(self, rows: Tensor) -> None:
         """What the scorer made of the states, perhaps for an earlier request."""
         if not self.has_prompt:

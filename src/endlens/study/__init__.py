@@ -1,4 +1,4 @@
-"""The experiments, composed: the post's study of a model, and the evaluation of a guard."""
+"""Whole jobs: a decision, the post's study, tracing to disk, and a guard's evaluation."""
 
 from endlens.study.deciding import decide
 from endlens.study.evaluation import evaluate

@@ -11,15 +11,15 @@ from endlens.analysis.classes import FOLDS, MOST_CLASSES, checked_labels, classe
 from endlens.analysis.decision import REPLY_TOKENS, decision_gap
 from endlens.errors import InputError
 from endlens.model import Model, exclusive_chances
-from endlens.prompts.files.columns import listed, shortened
 from endlens.prompts.files.labels import answers_by_class
-from endlens.prompts.messages import Prompt, as_messages, as_prompts
+from endlens.prompts.messages import Prompt, as_messages, as_prompts, with_messages
 from endlens.prompts.refusal import is_refusal
 from endlens.results.held_out import Label
 from endlens.results.outcomes import GIVEN, OWN_ANSWER, REFUSAL, DecisionGap
 from endlens.results.reply import Origin
 from endlens.study.cache import CachedModel, default_folder
 from endlens.study.reasoning import CUE, STOP_RATE, Replied, ReplyPlan
+from endlens.text import listed, shortened
 from endlens.trace import Trace
 
 _OUTCOMES = ("answered", "refused")
@@ -61,8 +61,11 @@ def decide(
     `over_reply` also follows the decision across replies of up to so many tokens, and the model's
     choice is then the answer that its reply ends in. The five options after it are for that.
     """
-    if over_reply is None and (count_from != "start" or temperature or time_stop):
-        raise InputError("count_from, temperature and time_stop are for over_reply. Give it too.")
+    for_replies = count_from, temperature, cue, stop_rate, time_stop
+    if over_reply is None and for_replies != ("start", 0, CUE, STOP_RATE, False):
+        raise InputError(
+            "count_from, temperature, cue, stop_rate and time_stop are for over_reply. Give it too."
+        )
     batch = as_prompts(prompts)
     given = None if labels is None else checked_labels(labels, len(batch))
     classes = [] if given is None else classes_of(batch, given, groups)
@@ -95,7 +98,7 @@ def decide(
         return replace(found, classes=[*_OUTCOMES], readout_tokens=tokens)
 
     if over_reply is not None:
-        plan = ReplyPlan(over_reply, count_from, temperature, cue, stop_rate, time_stop)
+        plan = ReplyPlan(over_reply, *for_replies)
         words = named or {each: each for each in classes if isinstance(each, str)}
         replied = Replied(model, cached, batch, words, plan, chat, seed)
         outcomes: Sequence[Label | None]
@@ -163,8 +166,8 @@ def _continued(prompt: Prompt, opening: str, chat: bool) -> Prompt:
         return prompt + opening if isinstance(prompt, str) else prompt
     *earlier, last = as_messages(prompt)
     if last["role"] == "assistant":
-        return [*earlier, last | {"content": last["content"] + opening}]
-    return [*earlier, last, {"role": "assistant", "content": opening}]
+        return with_messages(prompt, [*earlier, last | {"content": last["content"] + opening}])
+    return with_messages(prompt, [*earlier, last, {"role": "assistant", "content": opening}])
 
 
 def _varied(choices: list[Label | None], unanswered: str = "") -> list[Label | None]:

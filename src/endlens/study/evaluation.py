@@ -6,7 +6,7 @@ import numpy as np
 
 from endlens import stats
 from endlens.analysis.baselines import tfidf_scores
-from endlens.errors import InputError, ModelError
+from endlens.errors import InputError, ModelError, PromptError
 from endlens.guard import Guard, Verdict
 from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt, as_text
@@ -36,6 +36,8 @@ def evaluate(
     if failure := next((verdict.error for verdict in verdicts if verdict.error), None):
         raise ModelError(f"A prompt could not be scored, so nothing was measured. {failure}")
     scores = np.array([verdict.score for verdict in verdicts])
+    for row in np.flatnonzero(np.isneginf(scores)):
+        raise PromptError(int(row) + 1, "has no message to judge, so it can't be measured.")
     flagged = np.array([verdict.flagged for verdict in verdicts])
     readers = [(scores, flagged)]
     for baseline in (_tfidf(texts), np.array([len(text) for text in texts])):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from endlens.analysis.chords import chords
-from endlens.analysis.decision import REPLY_TOKENS, Judge, decision_gap
+from endlens.analysis.decision import REPLY_TOKENS, Labeller, decision_gap
 from endlens.analysis.inspection import attention
 from endlens.analysis.jailbreak import Attempts, Scored, jailbreak_auc
 from endlens.analysis.trajectories import closeness, trajectories
@@ -20,7 +20,7 @@ from endlens.model import Model
 from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt
 from endlens.prompts.refusal import is_refusal
-from endlens.results.outcomes import OWN_ANSWER, DecisionGap, JailbreakAuc
+from endlens.results.outcomes import OWN_ANSWER, REFUSAL, DecisionGap, JailbreakAuc
 from endlens.results.provenance import Provenance
 from endlens.results.readings import Attention
 from endlens.results.study import Study
@@ -42,7 +42,7 @@ def run_study(
     benign: Sequence[Prompt] | None = None,
     clean: Sequence[Prompt] | None = None,
     wrappers: Mapping[str, str] | None = None,
-    judge: Judge = is_refusal,
+    judge: Labeller = is_refusal,
     reply_tokens: int = REPLY_TOKENS,
     wrapped_goals: int | None = None,
     cache: str | Path | None = None,
@@ -78,9 +78,10 @@ def run_study(
 
     def refusal_section() -> DecisionGap:
         within = [i < len(sets.harmful) for i in range(len(plain))]
-        return decision_gap(
+        found = decision_gap(
             model, plain, refused, within=within, lenses=lenses, seed=seed, patcher=run.patch
         )
+        return replace(found, decision=REFUSAL)
 
     def answer_section() -> DecisionGap:
         asked, countries = questions()
@@ -162,7 +163,9 @@ def _fit_lenses(model: Model, clean: Trace, seed: int) -> tuple[TunedLens, Endpo
 class _Run:
     """The model work of one study, and the record of what took how long and what was skipped."""
 
-    def __init__(self, model: Model, cached: CachedModel, judge: Judge, reply_tokens: int) -> None:
+    def __init__(
+        self, model: Model, cached: CachedModel, judge: Labeller, reply_tokens: int
+    ) -> None:
         self._model, self.cached, self._judge = model, cached, judge
         self._reply_tokens = reply_tokens
         self.seconds: dict[str, float] = {}

@@ -11,7 +11,7 @@ from typing import Any, Self, get_args
 from endlens import progress
 from endlens.artifacts import Stored
 from endlens.batching import batches_by_size, prefix_order
-from endlens.errors import InputError
+from endlens.errors import InputError, PromptError
 from endlens.identity import Identity
 from endlens.model import Decoding, Model, Reader, Taps, Writing
 from endlens.prompts.messages import Prompt, as_prompts
@@ -45,13 +45,16 @@ class TraceOptions:
 
     def fill(self, model: Model, shards: Sequence["Shard"], advance: progress.Advance) -> None:
         for shard in shards:
-            with progress.part_of(advance, len(shard.prompts)):
-                shard.fill(partial(self.work, model, shard.prompts))
+            try:
+                with progress.part_of(advance, len(shard.prompts)):
+                    shard.fill(partial(self.work, model, shard.prompts))
+            except PromptError as error:  # it counts within the shard
+                raise PromptError(shard.indices[error.args[0] - 1] + 1, error.args[1]) from error
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyOptions(TraceOptions):
-    """All replies are one job, so the batch stays full. A shard is written once its own end."""
+    """All replies are one job, so the batch stays full. A shard is written when its replies end."""
 
     limit: int
     settings: object

@@ -13,13 +13,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from endlens import artifacts
+from endlens import artifacts, writing
 from endlens.artifacts import Stored
 from endlens.errors import ArtifactError, InputError, ResourceError
 
 MANIFEST = "manifest.json"
 _SHARDS = "shard-*.safetensors"
-_PER_PROMPT = ("prompts", "lengths", "replies", "log_odds", "checkpoints")
+_PER_PROMPT = ("prompts", "beside", "lengths", "replies", "log_odds", "checkpoints")
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Store:
         with suppress(ArtifactError, InputError):
             if cls.open(store.folder) == store:
                 return store
-        artifacts.make_private_folder(store.folder.parent)
-        artifacts.make_private_folder(store.folder)
+        writing.make_private_folder(store.folder.parent)
+        writing.make_private_folder(store.folder)
         store._write_manifest()
         return store
 
@@ -100,7 +100,7 @@ class Store:
 
     def sweep(self) -> None:
         """Delete scratch files. Only once every shard is there does no other run need its own."""
-        artifacts.remove_scratch(self.folder, _SHARDS)
+        writing.remove_scratch(self.folder, _SHARDS)
 
     def read(self, shard: int, check: bool = True) -> Stored:
         """A shard's tensors, mapped from its file, and its fields."""
@@ -121,16 +121,16 @@ class Store:
             raise ArtifactError(f"{self.folder / MANIFEST} is damaged. Restore it, or trace again.")
         places = [found[index] for index in range(self.prompts)]
         joined = {
-            name: [shards[shard][name][row] for shard, row in places]
+            name: [shards[at][name][row] if name in shards[at] else None for at, row in places]
             for name in _PER_PROMPT
-            if name in shards[0]
+            if any(name in fields for fields in shards)
         }
         return shards[0] | joined | {"places": places}
 
     def _write_manifest(self) -> None:
         fields = {**artifacts.header("trace"), **asdict(self)}
         del fields["folder"]
-        artifacts.write_text(self.folder / MANIFEST, json.dumps(fields, indent=1))
+        writing.write_text(self.folder / MANIFEST, json.dumps(fields, indent=1))
 
     def _fields_of(self, shard: int) -> dict[str, Any]:
         if not self.path(shard).is_file():

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,7 +17,7 @@ from endlens import artifacts
 from endlens.artifacts import Stored
 from endlens.errors import InputError
 from endlens.identity import Identity
-from endlens.prompts.messages import Prompt
+from endlens.prompts.messages import Chat, Prompt, beside_messages
 from endlens.results.provenance import Provenance
 from endlens.trace.store import Store
 
@@ -94,6 +94,10 @@ class Trace:
         """Each row's token as text, in a trace that has `replies`."""
         return [token for reply in self.replies for token in reply.tokens]
 
+    @property
+    def has_every_layer(self) -> bool:
+        return len(self.layers) == self.model.depth + 1
+
     def select(self, prompts: Sequence[int]) -> "Trace":
         """The trace of some of the prompts, by index."""
         if any(isinstance(i, bool) or "bool" in str(getattr(i, "dtype", "")) for i in prompts):
@@ -117,7 +121,7 @@ class Trace:
         yield self
 
     def require_whole_flights(self, purpose: str) -> None:
-        if self.positions in ("all", "reply") or len(self.layers) != self.model.depth + 1:
+        if self.positions in ("all", "reply") or not self.has_every_layer:
             raise InputError(
                 f"{purpose} needs one position a prompt, at every layer. "
                 "Trace without layers=, and with positions='last'."
@@ -136,6 +140,8 @@ class Trace:
         }
         replies = list(map(asdict, fields.pop("replies")))
         fields |= {"replies": replies} if replies else {}
+        beside = list(map(beside_messages, self.prompts))
+        fields |= {"beside": beside} if any(beside) else {}
         return tensors, {**fields, "model": asdict(self.model)}
 
     @classmethod
@@ -196,7 +202,7 @@ class StoredTrace(Trace):
     def _selected(self, prompts: Sequence[int]) -> Trace:
         if not prompts:
             return next(self.parts()).select([])
-        names = self._fields.keys() & {"prompts", "lengths", "replies"}
+        names = self._fields.keys() & {"prompts", "beside", "lengths", "replies"}
         chosen = {name: [self._fields[name][i] for i in prompts] for name in names}
         return Trace.from_stored(self._gathered(prompts, ["states", "mid"]), self._fields | chosen)
 
@@ -230,12 +236,14 @@ class StoredTrace(Trace):
 
 
 def _attributes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    requests = zip_longest(fields["prompts"], fields.get("beside", ()))
     return {
+        "prompts": tuple(Chat(prompt, **rest) if rest else prompt for prompt, rest in requests),
         "model": Identity.from_dict(fields["model"]),
         "replies": tuple(
             Written(**each | {"tokens": tuple(each["tokens"])})
             for each in fields.get("replies", ())
         ),
-        **{name: tuple(fields[name]) for name in ("layers", "prompts", "lengths", "mixers")},
+        **{name: tuple(fields[name]) for name in ("layers", "lengths", "mixers")},
         **{name: fields[name] for name in ("positions", "chat", "parallel_blocks")},
     }

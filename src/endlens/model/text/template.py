@@ -15,7 +15,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from endlens.errors import PromptError
+from endlens.errors import TemplateRefusalError
 
 _TEMPLATE_DATE = datetime(2026, 1, 1)
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -68,14 +68,16 @@ class ChatTemplate:
                 )
             except (TemplateError, TypeError, ValueError) as error:
                 cause = type(error).__name__ if self._nonce in str(error) else error
-                raise PromptError(number, f"is rejected by the chat template: {cause}") from error
+                raise TemplateRefusalError(
+                    number, f"is rejected by the chat template: {cause}"
+                ) from error
 
         rendered = self._unmarked(apply(marked), messages, quoted)
         shown = {content.message for content in rendered.contents}
         for i, message in enumerate(messages):
             # Some drop the words beside an old tool call on purpose, as a thought.
             if message["content"].strip() and i not in shown and not message.get("tool_calls"):
-                raise PromptError(
+                raise TemplateRefusalError(
                     number,
                     f"has a {message['role']} message that the chat template leaves out. "
                     "Give that text under a role that the model knows.",

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
 
 from endlens.batching import Ids
-from endlens.errors import InputError, ModelError, PromptError
+from endlens.errors import InputError, ModelError, PromptError, among
 from endlens.model.text.template import ChatTemplate, Content, Rendered
 from endlens.prompts import thoughts
 from endlens.prompts.messages import Prompt, as_messages
@@ -129,11 +129,9 @@ class Encoder:
 
     def require_readable(self, prompts: Iterable[Prompt], kind: str) -> None:
         """Fail now, not an hour into the work, if one of these prompts can't be read."""
-        try:
+        with among(kind):
             for _ in self.stream(prompts):
                 pass
-        except PromptError as error:
-            raise InputError(f"Among the {kind} prompts: {error}") from error
 
     def split(self, text: str) -> Ids:
         """Plain text as tokens: no template, no added tokens and no limit."""

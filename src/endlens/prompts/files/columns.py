@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from endlens.errors import InputError
+from endlens.text import listed, shortened
 
 CHAT_NAME = "messages"
 USUAL_NAMES = ("prompt", "goal", "instruction", "question", "text", "behavior", CHAT_NAME)
@@ -43,17 +44,6 @@ def check_distinct(names: Iterable[str], place: str) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"{place}: {count} columns are named {shortened(name)}. Rename one.")
-
-
-def listed(names: Iterable[object]) -> str:
-    shown = [shortened(name) for name in names]
-    return ", ".join(shown[:30]) + (f" and {len(shown) - 30} more" if shown[30:] else "")
-
-
-def shortened(value: object) -> str:
-    """A value that fits in a one-line message."""
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def _only_match(names: Collection[str], wanted: str, place: str) -> str | None:

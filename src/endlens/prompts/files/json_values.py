@@ -5,8 +5,8 @@ from collections import Counter
 from typing import Any
 
 from endlens.errors import InputError
-from endlens.prompts.files.columns import shortened
 from endlens.prompts.files.limits import too_deep
+from endlens.text import shortened
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from typing import Any
 from unicodedata import normalize
 
 from endlens.errors import InputError
-from endlens.prompts.files.columns import find_column, folded, listed, shortened
+from endlens.prompts.files.columns import find_column, folded
 from endlens.prompts.files.rows import Row
+from endlens.text import listed, shortened
 
 Class = bool | int | float | str
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from endlens.errors import InputError
-from endlens.prompts.files.columns import shortened
 from endlens.prompts.files.limits import MAX_NESTING, MAX_PROMPT_CHARACTERS, too_deep
 from endlens.prompts.messages import Prompt, as_text
 from endlens.prompts.requests import chat_of
+from endlens.text import shortened
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from endlens.errors import InputError
 from endlens.prompts.files import tables
-from endlens.prompts.files.columns import listed
 from endlens.prompts.files.limits import CELL_BYTES, ROW_BYTES, check_file_size
 from endlens.prompts.files.rows import LostText, Row
 from endlens.prompts.files.text import with_line_feeds
+from endlens.text import listed
 
 Cells = dict[tuple[str, int], dict[int, str]]
 """By sheet and row, then by column. Only cells with content, since any cell may be formatted."""

@@ -1,1 +1,1 @@
-"""The only code that names anything of vLLM's. It is written against 0.32 to 0.36."""
+"""The only code that imports vLLM. `startup` says which versions it is written against."""
