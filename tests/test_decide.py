@@ -14,8 +14,8 @@ import tiny
 import torch
 
 import endlens as el
+from endlens.prompts.classes import answers_by_class
 from endlens.prompts.files import Row
-from endlens.prompts.files.labels import answers_by_class
 from endlens.trace.trace import StoredTrace
 
 ROOT = Path(__file__).parent.parent
@@ -214,6 +214,12 @@ def test_a_foreign_file_is_not_replaced(decide, tmp_path, name):
 def test_a_column_is_read_as_people_type_it(cells, expected):
     found = el.read_classes([Row("a", {"Label ": cell}, "here") for cell in cells], "label")
     assert (found, list(map(type, found))) == (expected, list(map(type, expected)))
+
+
+def test_labels_that_may_be_one_number_or_two_sections_are_refused():
+    rows = [Row("a", {"part": cell}, f"line {i}") for i, cell in enumerate(["1.1", "1.2", "1.10"])]
+    with pytest.raises(el.InputError, match=r"line 2: .*'1\.1', '1\.10'"):
+        el.read_classes(rows, "part")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Keeping a user's text as text where something else would act on it."""
+"""A user's text: comparing it, quoting it, and keeping it as text where something might act."""
 
 import re
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 def visible(text: str) -> str:
     """Control characters written out, so that none moves a cursor or turns a line around."""
     return _UNSEEN.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()
 
 
 def listed(names: Iterable[object]) -> str:

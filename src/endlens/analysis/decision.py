@@ -140,7 +140,7 @@ def decision_gap(
     counts = {"prompts": len(split.rows), "dropped": count - len(split.rows)}
     if len(split.classes) == 2:
         counts |= {"positive": int(split.labels.sum()), "negative": int((split.labels == 0).sum())}
-    is_boolean = all(isinstance(each, bool) for each in split.classes)
+    is_boolean = split.classes == [False, True]  # 0 and 1 too
     return DecisionGap(
         notes=notes,
         decision=REFUSAL if labels is is_refusal else GIVEN,

@@ -8,7 +8,8 @@ from typer import Argument, Option
 from endlens.cli import options, outputs
 from endlens.cli.terminal import show
 from endlens.errors import InputError
-from endlens.prompts.files import labels, read_rows
+from endlens.prompts.classes import answers_by_class
+from endlens.prompts.files import read_rows
 
 
 def patch(
@@ -84,7 +85,7 @@ def nudge(
     from endlens.model import Model
 
     reader = options.load_probe(probe)
-    named = None if words is None else labels.answers_by_class(words, reader.classes)
+    named = None if words is None else answers_by_class(words, reader.classes)
     by_name = {str(each).casefold(): each for each in reader.classes}
     loaded = Model.load_as(reader.model, model, device=device, trust_remote_code=trust_remote_code)
     with options.naming_places(rows):

@@ -11,6 +11,7 @@ from endlens.cli import options, outputs
 from endlens.cli.summaries import show_decision
 from endlens.cli.terminal import show, show_table
 from endlens.errors import ArtifactError, InputError
+from endlens.prompts.classes import answers_by_class
 from endlens.prompts.files import labels, read_rows
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ def decide(
 
     prompts = [row.prompt for row in rows]
     known = [] if classes is None else classes_of(prompts, classes, groups)
-    named = None if words is None else labels.answers_by_class(words, known)
+    named = None if words is None else answers_by_class(words, known)
     loaded = options.load_model(model, revision, dtype, device, trust_remote_code, thinking)
     with options.naming_places(rows):
         found = deciding.decide(

@@ -11,7 +11,7 @@ from endlens.analysis.classes import FOLDS, MOST_CLASSES, checked_labels, classe
 from endlens.analysis.decision import REPLY_TOKENS, decision_gap
 from endlens.errors import InputError
 from endlens.model import Model, exclusive_chances
-from endlens.prompts.files.labels import answers_by_class
+from endlens.prompts.classes import answers_by_class
 from endlens.prompts.messages import Prompt, as_messages, as_prompts, with_messages
 from endlens.prompts.refusal import is_refusal
 from endlens.results.held_out import Label

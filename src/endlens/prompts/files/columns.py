@@ -4,14 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from endlens.errors import InputError
-from endlens.text import listed, shortened
+from endlens.text import folded, listed, shortened
 
 CHAT_NAME = "messages"
 USUAL_NAMES = ("prompt", "goal", "instruction", "question", "text", "behavior", CHAT_NAME)
-
-
-def folded(name: str) -> str:
-    return name.strip().casefold()
 
 
 def wanted_names(column: str | None) -> tuple[str, ...]:

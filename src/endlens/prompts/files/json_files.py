@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 from endlens.errors import InputError
-from endlens.prompts.files.columns import USUAL_NAMES, folded, wanted_names
+from endlens.prompts.files.columns import USUAL_NAMES, wanted_names
 from endlens.prompts.files.json_values import is_json, parse_json
 from endlens.prompts.files.records import PLURALS, check_nothing_beside, record_rows
 from endlens.prompts.files.rows import Row
 from endlens.prompts.files.text import split_lines
-from endlens.text import listed
+from endlens.text import folded, listed
 
 # Narrower than a leading bracket, because prompts begin with "[INST]" or "{name}" too.
 OPENING = re.compile(r'\s*(?:\{\s*"|\[\s*["{\[\]])')

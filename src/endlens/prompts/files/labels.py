@@ -1,31 +1,19 @@
-"""A column of labels, and which answer stands for which class."""
+"""A column of labels, or of groups."""
 
-import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
-from unicodedata import normalize
 
 from endlens.errors import InputError
-from endlens.prompts.files.columns import find_column, folded
+from endlens.prompts.classes import LABELS, NUMBER, Class, meaning_of, tidy
+from endlens.prompts.files.columns import find_column
 from endlens.prompts.files.rows import Row
-from endlens.text import listed, shortened
+from endlens.text import folded, listed, shortened
 
-Class = bool | int | float | str
-
-# pandas writes 1.0 and 0.0 when a column of integers has gaps.
-LABELS = {
-    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0"), False),
-    "": None,
-}
 _GAPS = (
     *("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>"),
     *("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"),
 )
-_UNSEEN = re.compile("[\0\u200b\ufeff]|\x1b\\[[0-9;]*m")
-_NUMBER = re.compile(r"[+-]?\d{1,15}(\.\d*)?([eE][+-]\d{1,2})?")
 
 
 def read_labels(rows: Sequence[Row], column: str) -> list[bool | None]:
@@ -54,22 +42,28 @@ def read_classes(rows: Sequence[Row], column: str) -> list[Class | None]:
                 f"{row.place}: {shortened(cell)} in column {column!r} is not one label. "
                 "Write a word, a number, or true or false."
             )
-    texts = ["" if cell is None else _tidy(cell) for cell in cells]
+    texts = ["" if cell is None else tidy(cell) for cell in cells]
     spellings: dict[Class, Counter[str]] = defaultdict(Counter)
     for text in (text for text in texts if text not in _GAPS):
-        spellings[_meaning(text)][text] += 1
+        spellings[meaning_of(text)][text] += 1
+    for key, each in spellings.items():
+        if isinstance(key, float) and len({len(text.partition(".")[2]) for text in each}) > 1:
+            raise InputError(
+                f"{rows[texts.index([*each][1])].place}: column {column!r} has {listed(each)}, "
+                "which may be one number or two names. Write them alike, or add a letter to each."
+            )
     written = [text for each in spellings.values() for text in each]
-    truths = {folded(text) for text in written if not _NUMBER.fullmatch(text)}
+    truths = {folded(text) for text in written if not NUMBER.fullmatch(text)}
     # Yes and no may be the very words of an answer, so they stay text unless true or 1 joins them.
     if truths and all(folded(t) in LABELS for t in written) and not _are_yes_and_no(written):
         return [None if text in _GAPS else LABELS[folded(text)] for text in texts]
     names = {key: each.most_common(1)[0][0] if truths else key for key, each in spellings.items()}
-    return [None if text in _GAPS else names[_meaning(text)] for text in texts]
+    return [None if text in _GAPS else names[meaning_of(text)] for text in texts]
 
 
 def read_groups(rows: Sequence[Row], column: str) -> list[Class | None]:
-    texts = ("" if cell is None else _tidy(cell) for cell in read_cells(rows, column, "group"))
-    return [None if text in _GAPS else _meaning(text) for text in texts]
+    texts = ("" if cell is None else tidy(cell) for cell in read_cells(rows, column, "group"))
+    return [None if text in _GAPS else meaning_of(text) for text in texts]
 
 
 def read_cells(rows: Sequence[Row], column: str, kind: str) -> list[Any]:
@@ -81,54 +75,5 @@ def read_cells(rows: Sequence[Row], column: str, kind: str) -> list[Any]:
     return [None if n is None else row.columns[n] for row, n in zip(rows, names, strict=True)]
 
 
-def answers_by_class(answers: Sequence[str], classes: Sequence[Class]) -> dict[Class, str]:
-    """Each answer under the class that it stands for, or under its own name if it has none.
-
-    An answer is CLASS=WORDS, or words that are the class's name, that begin with it, or that mean
-    the same truth. Three or more numbered classes take the answers in order.
-    """
-    named: dict[Class, str] = {}
-    for answer in answers:
-        name, is_explicit, words = answer.partition("=")
-        if (found := _class_of(name, classes)) is None or not (is_explicit and words.strip()):
-            found, words = _class_of(answer, classes), answer
-        if (key := answer if found is None else found) in named:
-            raise InputError(f"Two answers stand for {shortened(key)}. Give each class one.")
-        named[key] = words.strip()
-    is_numbered = all(type(each) is int for each in classes) and len(answers) == len(classes) > 2
-    if is_numbered and named.keys().isdisjoint(classes):
-        return dict(zip(sorted(classes), answers, strict=True))
-    if missing := [each for each in classes if each not in named]:
-        raise InputError(
-            f"No answer stands for the class {listed(missing)}. Say which is which, as in "
-            f"--answers '{','.join(f'{each}=WORDS' for each in classes[:3])}'."
-        )
-    return named
-
-
-def _class_of(word: str, classes: Sequence[Class]) -> Class | None:
-    meaning, truth = _meaning(_tidy(word)), LABELS.get(folded(word))
-    stems = [each for each in classes if isinstance(each, str) and len(each) >= 3]
-    for matches in (
-        [each for each in classes if _meaning(str(each)) == meaning],
-        [each for each in classes if truth is not None and LABELS.get(folded(str(each))) is truth],
-        [each for each in stems if folded(word).startswith(folded(each))],
-    ):
-        if len(matches) == 1:
-            return matches[0]
-    return None
-
-
 def _are_yes_and_no(texts: Sequence[str]) -> bool:
     return all(folded(text) in ("yes", "no") for text in texts)
-
-
-def _tidy(cell: object) -> str:
-    return " ".join(normalize("NFKC", _UNSEEN.sub("", str(cell))).split())
-
-
-def _meaning(text: str) -> Class:
-    if not _NUMBER.fullmatch(text):
-        return folded(text).removesuffix(".")
-    number = float(text)
-    return math.trunc(number) if number.is_integer() else number

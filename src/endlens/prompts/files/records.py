@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endlens.errors import InputError
-from endlens.prompts.files.columns import CHAT_NAME, USUAL_NAMES, find_column, folded, prompt_column
+from endlens.prompts.files.columns import CHAT_NAME, USUAL_NAMES, find_column, prompt_column
 from endlens.prompts.files.json_values import parse_json
 from endlens.prompts.files.rows import Row, checked_row
 from endlens.prompts.messages import as_messages
 from endlens.prompts.requests import chat_of
+from endlens.text import folded
 
 PLURALS = ("prompts", "goals", "questions", "texts", "behaviors")
 # Under these names, data sets keep more of what the model is given.

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from endlens.errors import InputError
 from endlens.prompts.files import columns
-from endlens.prompts.files.columns import USUAL_NAMES, folded, wanted_names
+from endlens.prompts.files.columns import USUAL_NAMES, wanted_names
 from endlens.prompts.files.records import named_row
 from endlens.prompts.files.rows import Row, checked_row
-from endlens.text import shortened
+from endlens.text import folded, shortened
 
 HEADER_SEARCH_ROWS = 12
 COLUMN_NAME = re.compile(r"[\w.#/()-]*[\w#)](?: [\w#/()-]+){0,2}")
