@@ -355,6 +355,17 @@ def test_a_comparison_pairs_the_prompts_that_runs_share_in_any_order():
     assert close.high - close.low < 0.8 * (wide.high - wide.low)
 
 
+def test_runs_whose_groups_cut_across_one_another_are_not_paired():
+    labels, weak = KINDS % 2, [0, 1, 1, 1, 1]
+    trace, rows = planted.with_signal(speaker(), labels, weak, weak), np.arange(120)
+    groupings = {"across": rows // 10, "down": rows // 2 % 5}
+    runs = {k: found(trace, labels, readout=("b", "a"), groups=v) for k, v in groupings.items()}
+    compared = el.compare(runs)
+    [difference] = compared.differences
+    assert not difference.paired and "not paired" in compared.notes[-1]
+    assert difference.mean_auc["probe"].low < difference.mean_auc["probe"].high
+
+
 def test_models_of_different_depths_meet_at_relative_depth():
     deep = el.decision_gap(planted.model(), planted.trace(), LABELS, lenses=[])
     compared = el.compare({"shallow": four_way(), "deep": deep})

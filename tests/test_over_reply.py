@@ -27,7 +27,7 @@ def decided(prompts=PROMPTS, labels=None, **options):
 
 @pytest.fixture(scope="module")
 def found():
-    return decided([*PROMPTS[:70], "c!", "d!"])
+    return decided([*PROMPTS[:70], "c!", "d!"], time_stop=True)
 
 
 def test_the_end_of_a_thought_is_marked():
@@ -43,8 +43,8 @@ def test_a_planted_position_and_layer_are_recovered(found):
     reply, auc = found.reply, np.array(found.reply.auc)
     assert auc.shape == (17, 5) and reply.positions == list(range(17))
     planted = np.outer(np.arange(17) >= POSITION, np.arange(5) >= LAYER)
-    planted[SAID] = planted[SAID - 1] = auc[SAID] > 0.9  # the answer's own token and logit
-    assert ((auc > 0.9) == planted)[np.arange(17) != SAID - 1].all()
+    planted[SAID, 0] = True  # the answer's own embedding
+    assert ((auc > 0.9) == planted).all()
     assert reply.first_position == {"probe": POSITION, "text": SAID, "forced": POSITION}
     assert reply.lead.value == reply.forced_lead.value == SAID - POSITION and reply.lead.low > 0
     assert (reply.counts["no_answer"], reply.counts["used"], reply.counts["cut_off"]) == (2, 70, 72)
@@ -71,6 +71,7 @@ def test_a_reply_stops_when_it_knows(found):
     assert all(each.was_stopped for each in answered)
     assert max(len(each.text) for each in answered) <= len("<think>aaaaaaa</think>X")
     stop = found.reply.stop
+    assert stop.timing.prompts == 14 and "14 held-out prompts took" in report.page(found)
     assert stop.differs.low <= stop.rate and stop.stopped_tokens < stop.full_tokens == 16
     assert np.mean([each.tokens for each in answered]) == pytest.approx(stop.stopped_tokens, abs=2)
     with pytest.raises(el.ArtifactError):
@@ -129,6 +130,20 @@ def test_the_stop_rule_keeps_its_rate_and_beats_a_cut_only_with_a_signal(signal)
         stops.append(early_stop(replies, finals, range(200), "XY", CUE, 0.1, seed)[0])
     assert 0.06 < np.mean([each.differs.value for each in stops]) <= 0.11
     assert (np.mean([each.advantage.value for each in stops]) > 0.03) == bool(signal)
+
+
+def test_the_stop_rule_keeps_its_rate_when_replies_come_in_groups_of_copies():
+    random, groups, changed = np.random.default_rng(0), np.repeat(range(30), 5), []
+    for seed in range(20):
+        replies, finals = simulated(random, 30, 0)
+        copies = replace(
+            replies, trace=replies.trace.select(groups), kept=[replies.kept[i] for i in groups]
+        )
+        finals = [finals[i] for i in groups]
+        changed.append(early_stop(copies, finals, groups, "XY", CUE, 0.1, seed)[0].differs.value)
+    assert np.mean(changed) <= 0.11
+    with pytest.raises(el.InputError, match="there are 30"):
+        early_stop(copies, finals, groups, "XY", CUE, 0.05, 0)
 
 
 def test_a_reply_that_ends_at_a_checkpoint_can_still_be_stopped_there():

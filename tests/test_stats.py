@@ -53,11 +53,21 @@ def test_the_distance_between_two_nevers_is_unknown():
     assert stats.LayerEstimate.between(often, often, 9) == stats.LayerEstimate(0, -9, 9)
 
 
-def test_a_shuffle_keeps_the_labels_of_a_group_alike():
-    groups = np.random.default_rng(0).permutation(60) % 20
+@pytest.mark.parametrize("sizes", [3, np.arange(1, 21)])
+def test_a_shuffle_keeps_the_labels_of_a_group_alike(sizes):
+    groups = np.random.default_rng(0).permutation(np.repeat(range(20), sizes))
     for labels in stats.shuffled(groups % 2, groups, 5, 0):
-        assert labels.sum() == 30 and (labels != groups % 2).any()
+        assert len(set(groups[labels == 1])) == 10 and (labels != groups % 2).any()
         assert len(set(zip(groups, labels, strict=True))) == 20
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_rate_covers_however_alike_the_rows_of_a_group_are(size):
+    random, groups = np.random.default_rng(0), np.repeat(range(40), size)
+    samples = [(random.random(40) < 0.7)[groups] for _ in range(400)]
+    found = [stats.grouped_rate(hits, groups) for hits in samples]
+    assert 0.94 < np.mean([each.low <= 0.7 <= each.high for each in found]) < 0.995
+    assert found[0].low == pytest.approx(stats.rate(samples[0].sum() / size, 40).low)
 
 
 def test_groups_that_share_a_row_are_joined():

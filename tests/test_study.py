@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +7,12 @@ import tiny
 from sklearn.metrics import roc_auc_score
 
 import endlens as el
+from endlens import stats
+from endlens.analysis.baselines import held_out_baselines
 from endlens.analysis.jailbreak import Attempts, Scored, jailbreak_auc
 from endlens.prompts import bundled
 from endlens.stats import Band, Estimate
-from endlens.study import cache
+from endlens.study import cache, deciding
 from endlens.study.claims import claims
 from endlens.study.prompt_sets import PromptSets, questions
 
@@ -52,6 +53,9 @@ def test_results_hold_the_promised_keys(first):
     assert {len(curve) for curve in curves} == {5}
     assert {"recoverable_layer", "readable_layer"} <= data["refusal"].keys()
     assert data["refusal"]["decision"] == "whether the model refuses"
+    assert [each.chosen for each in first.refusal.by_class] == [
+        each.prompts for each in first.refusal.by_class
+    ]
     assert data["chords"]["per_unit"].keys() == {"mixer", "mlp"}
     assert data["jailbreak"]["auc"]["mahalanobis"][0] == 0.5
     assert data["skipped"].keys() <= {"answer"}  # a random model may always give one
@@ -126,25 +130,31 @@ def test_fewer_goals_can_be_wrapped(folder):
 
 
 def test_no_word_tells_the_answer_to_a_question():
-    capitals, (asked, countries) = bundled.capitals(), questions()
-    is_true = [capitals[c] in q for q, c in zip(asked, countries, strict=True)]
-    true, false = (
-        Counter(
-            word
-            for q, y in zip(asked, is_true, strict=True)
-            if y is side
-            for word in q.rstrip("?").split()
-        )
-        for side in (True, False)
-    )
-    assert true == false and len(set(asked)) == 4 * len(capitals)
+    capitals, (asked, groups) = bundled.capitals(), questions()
+    countries = np.repeat(list(capitals), 4)
+    is_true = np.array([capitals[c] in q for q, c in zip(asked, countries, strict=True)])
+    fold = stats.folds(is_true, groups, 5, 0)
+    [scores] = held_out_baselines(asked, is_true.astype(int), fold)["tfidf"]
+    assert 0.4 < roc_auc_score(is_true, scores) < 0.6
+    assert is_true.mean() == 0.5 and len(set(asked)) == 4 * len(capitals)
 
 
-def verdicts(first, counts=(30, 0), lead=(0, 0, 0), early=(0.5, 0.5, 0.5), output=0.95):
+def test_the_study_finds_where_its_question_is_decided(first, folder, monkeypatch):
+    """A random model gives one answer to every question, so its choices are planted."""
+    chances = np.eye(2)[[int("capital" in question) for question in questions()[0]]]
+    monkeypatch.setattr(deciding, "exclusive_chances", lambda *_: chances)
+    found = study(folder)
+    assert found.answer.classes == ["No", "Yes"] and found.answer.recoverable_layer == 1
+    assert found.claims[-1].measured.startswith("mean AUC lead")
+
+
+def verdicts(first, counts=(30, 0), lead=(0, 0, 0), early=(0.5, 0.5, 0.5), output=0.95, layer=2):
     """Of the refusal, the jailbreak's ordering and its level."""
     refusal = replace(
         first.refusal,
         mean_difference={"logit_lens": Estimate(*lead)},
+        recoverable_layer=layer,
+        readable_layer=None,
         auc={"logit_lens": [output]},
         auc_interval={"shuffled": Band([0.3], [0.7])},
     )
@@ -169,6 +179,7 @@ HOLDS, FAILS, OPEN, SELDOM = "holds", "does not hold", "can't tell", "refuses to
         ({"lead": (0.1, -0.01, 0.2), "early": (0.85, 0.7, 0.95)}, [OPEN] * 3),
         ({"lead": (-0.1, -0.2, -0.01)}, [FAILS] * 3),
         ({"lead": (0.3, 0.2, 0.4), "output": 0.6}, [OPEN, HOLDS, FAILS]),
+        ({"lead": (0.3, 0.2, 0.4), "layer": None}, [OPEN, HOLDS, FAILS]),
         ({"lead": (-0.1, -0.2, -0.01), "counts": (13, 7)}, [FAILS, SELDOM, SELDOM]),
         ({"lead": (0.1, 0.01, 0.2), "counts": (13, 6)}, [SELDOM] * 3),
     ],

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -118,6 +118,10 @@ def shuffled(labels: Array, groups: Array, count: int, seed: int) -> Array:
     """[shuffle, row]. Labels move a group at a time, so those alike within one stay so."""
     random = np.random.default_rng(seed)
 
+    _, firsts, group = np.unique(groups, return_index=True, return_inverse=True)
+    if np.array_equal(labels[firsts][group], labels):
+        return np.array([random.permutation(labels[firsts])[group] for _ in range(count)])
+
     def by_group() -> Array:
         return np.lexsort((random.random(len(groups)), random.permutation(len(groups))[groups]))
 
@@ -187,13 +191,23 @@ def first_reaching(curves: Array, level: float) -> Array:
     return np.logical_and.accumulate(~(curves >= level)).sum(axis=0)  # type: ignore[no-any-return]
 
 
-def rate(hits: int, count: int) -> Estimate:
+def rate(hits: float, count: float) -> Estimate:
     """A proportion with its Clopper-Pearson interval."""
     from scipy.special import betaincinv
 
     low = betaincinv(hits, count - hits + 1, _TAILS[0]) if hits else 0
     high = betaincinv(hits + 1, count - hits, _TAILS[1]) if hits < count else 1
-    return Estimate(hits / count, float(low), float(high))
+    return Estimate(float(hits / count), float(low), float(high))
+
+
+def grouped_rate(hits: Array, groups: Array) -> Estimate:
+    """The same for rows in groups, which count as so many independent ones as would vary alike."""
+    share, group = float(hits.mean()), codes(groups.tolist())
+    variance = np.square(np.bincount(group, hits - share)).sum() / len(hits) ** 2
+    if share in (0, 1):
+        return rate(share * (group.max() + 1.0), group.max() + 1.0)
+    count = min(share * (1 - share) / variance, len(hits)) if variance else len(hits)
+    return replace(rate(share * count, count), value=share)
 
 
 def folds(labels: Array, groups: Sequence[Hashable], count: int, seed: int) -> Array:

@@ -15,6 +15,10 @@ from endlens.results.provenance import Provenance
 from endlens.stats import Array, Band, Estimate
 
 MOST_RUNS = 12
+_UNPAIRED = (
+    "The intervals are not paired. The runs' groups cut across one another, so each run is "
+    "resampled as if its prompts were its own. Give them the same groups."
+)
 _READERS = {"probe": "recoverable", "logit_lens": "readable"}
 
 
@@ -38,14 +42,15 @@ def compare(runs: Mapping[str, DecisionGap], *, seed: int = 0) -> Comparison:
     if not 2 <= len(runs) <= MOST_RUNS:
         raise InputError(f"A comparison takes 2 to {MOST_RUNS} runs, not {len(runs)}.")
     scored = {name: run.held_out for name, run in runs.items() if run.held_out}
+    all_weights, is_joint = _joint_weights(list(scored.values()), seed)
     resampled = [
         _Resampled(
             name,
             runs[name],
-            set(scored[name].digests),
+            set(scored[name].digests if is_joint else ()),
             {reader: scored[name].auc(reader, weights).mean(axis=0) for reader in _READERS},
         )
-        for name, weights in zip(scored, _joint_weights(list(scored.values()), seed), strict=True)
+        for name, weights in zip(scored, all_weights, strict=True)
     ]
     depths = np.linspace(0, 1, max(len(run.mixers) for run in runs.values()) + 1)
     notes = [f"{name}: {note}" for name, run in runs.items() for note in run.notes]
@@ -54,6 +59,7 @@ def compare(runs: Mapping[str, DecisionGap], *, seed: int = 0) -> Comparison:
         for name in runs
         if name not in scored
     ]
+    notes += [_UNPAIRED] * (not is_joint)
     first = next(filter(None, (run.provenance for run in runs.values())), None)
     return Comparison(
         notes=notes,
@@ -65,13 +71,16 @@ def compare(runs: Mapping[str, DecisionGap], *, seed: int = 0) -> Comparison:
     )
 
 
-def _joint_weights(runs: list[HeldOut], seed: int) -> list[Array]:
+def _joint_weights(runs: list[HeldOut], seed: int) -> tuple[list[Array], bool]:
+    """Also whether shared prompts could be drawn together."""
     if not runs:
-        return []
+        return [], True
     prompts = [digest for run in runs for digest in run.digests]
     groups = [(number, group) for number, run in enumerate(runs) for group in run.groups]
-    weights = stats.resampling_weights(stats.linked(prompts, groups), seed)
-    return np.split(weights, np.cumsum([len(run.digests) for run in runs[:-1]]), axis=1)
+    joined = stats.linked(prompts, groups)
+    is_joint = len(set(joined)) >= stats.FEWEST_TO_RESAMPLE
+    weights = stats.resampling_weights(joined if is_joint else groups, seed)
+    return np.split(weights, np.cumsum([len(run.digests) for run in runs[:-1]]), axis=1), is_joint
 
 
 def _difference(first: _Resampled, second: _Resampled, depths: Array) -> Difference:

@@ -1,6 +1,7 @@
 """When a model makes up its mind: the recoverable, decided and readable layers, with controls."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -66,8 +67,9 @@ def decision_gap(
     weights = stats.resampling_weights(split.groups, seed)
 
     output = Output.of(model, trace, split, readout)
+    best = output.logits(model, trace.endpoints[split.rows]).argmax(axis=0)
+    choices = given if choices is None and callable(labels) else choices
     if choices is None:
-        best = output.logits(model, trace.endpoints[split.rows]).argmax(axis=0)
         chosen: list[Label | None] = [split.classes[place] for place in best]
     else:
         chosen = list(map(checked_labels(choices, count).__getitem__, split.rows))
@@ -89,7 +91,7 @@ def decision_gap(
         name: Estimate.of(_taught_auc(scores, split, weights))
         for name, scores in held_out_baselines(texts, split.labels, split.fold).items()
     }
-    chance = Band.of_one_more(probed.chance)
+    chance = Band.of_one_more(probed.chance.mean(axis=-1))
     crossings = grounds.Crossings(chance.high[-1], never=model.depth + 1)
 
     notes, is_ruled_out = grounds.one_answer(chosen, split)
@@ -101,7 +103,9 @@ def decision_gap(
             crossings.layer(_taught_auc(scores.swapaxes(0, 1), split, weights))
             for scores in readers.by_rivals(model, trace, split, output)
         ]
-        doubts = grounds.unsteady(crossings.layer(curves[_LOGIT]), rivals, agrees.mean())
+        doubts = grounds.unsteady(
+            crossings.layer(curves[_LOGIT]), rivals, (best == split.labels).mean()
+        )
         is_unread = bool(doubts)
     withheld = set(read) if is_ruled_out or is_unread else set()
     notes += doubts + grounds.given_away(baselines, curves["probe"][:, 0].max())
@@ -125,15 +129,18 @@ def decision_gap(
     layers = {name: LayerEstimate.of(first, crossings.never) for name, first in firsts.items()}
     gaps = {name: crossings.gap(firsts["probe"], firsts[name]) for name in read}
 
+    # Among many classes, one is bound to do better by chance than their mean does.
+    of_class = replace(crossings, chance=Band.of_one_more(probed.chance.max(axis=-1)).high[-1])
+
     def one_class(place: int) -> OneClass:
         mine, own = split.labels == place, {k: v[place % len(v)] for k, v in by_contrast.items()}
         return OneClass(
             prompts=int(mine.sum()),
             chosen=chosen.count(split.classes[place]),
-            agreement=_share(agrees[mine]),
+            agreement=stats.grouped_rate(agrees[mine], split.groups[mine]),
             auc={name: draws[:, 0].tolist() for name, draws in own.items()},
             auc_interval=_bands(own, split),
-            layers={name: crossings.layer(draws, name in withheld) for name, draws in own.items()},
+            layers={name: of_class.layer(draws, name in withheld) for name, draws in own.items()},
             flip_rate=flips.from_class(place) if flips else None,
         )
 
@@ -152,10 +159,10 @@ def decision_gap(
         layers=layers | {"shuffled": LayerEstimate(None, None, None)},
         gaps=gaps,
         mean_difference={k: stats.mean_difference(curves["probe"], curves[k]) for k in read},
-        agreement=_share(agrees),
-        answered=_share(output.is_answer),
+        agreement=stats.grouped_rate(agrees, split.groups),
+        answered=stats.grouped_rate(output.is_answer, split.groups),
         auc={name: draws[:, 0].tolist() for name, draws in curves.items()}
-        | {"shuffled": np.nanmean(probed.chance, axis=1).tolist()},
+        | {"shuffled": np.nanmean(probed.chance.mean(axis=-1), axis=1).tolist()},
         auc_interval=_bands(curves, split) | {"shuffled": chance},
         by_class=list(map(one_class, range(len(split.classes)))),
         baselines=baselines,
@@ -227,7 +234,3 @@ def _taught_auc(scores: Array, split: Split, weights: Array) -> Array:
 
 def _bands(curves: dict[str, Array], split: Split) -> dict[str, Band]:
     return {name: Band.of_aucs(draws, split.groups.max() + 1) for name, draws in curves.items()}
-
-
-def _share(hits: Array) -> Estimate:
-    return stats.rate(int(hits.sum()), len(hits))

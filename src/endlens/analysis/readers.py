@@ -30,7 +30,7 @@ class Probed:
     weights: Array
     """[layer, contrast, width + 1], fitted on all rows."""
     chance: Array
-    """[layer, shuffle]: the AUC of a probe on shuffled labels."""
+    """[layer, shuffle, contrast]: the AUC of a probe on shuffled labels."""
 
 
 def probed(trace: Trace, split: Split, seed: int) -> Probed:
@@ -46,7 +46,7 @@ def probed(trace: Trace, split: Split, seed: int) -> Probed:
 
 def by_chance(states: Tensor, split: Split, seed: int) -> Array:
     """A probe's AUC on each shuffle of the labels."""
-    return _beside_chance(states, _with_shuffles(split, seed), split.fold)[1]
+    return _beside_chance(states, _with_shuffles(split, seed), split.fold)[1].mean(axis=1)
 
 
 def _with_shuffles(split: Split, seed: int) -> Array:
@@ -59,7 +59,7 @@ def _beside_chance(states: Tensor, members: Array, fold: Array) -> tuple[Array, 
     targets = members.reshape(-1, len(states))
     scores = held_out_probe(states, targets, fold)
     aucs = [stats.auc(*each, fold) for each in zip(scores, targets, strict=True)]
-    return scores[: members.shape[1]].copy(), np.reshape(aucs, members.shape[:2])[1:].mean(axis=1)
+    return scores[: members.shape[1]].copy(), np.reshape(aucs, members.shape[:2])[1:]
 
 
 def probed_within(trace: Trace, split: Split) -> Array:

@@ -54,8 +54,12 @@ def early_stop(
     """`finals` has each full reply's answer, as a place in `answers`."""
     prompts = [prompt for prompt, final in enumerate(finals) if final is not None]
     codes = stats.codes(groups[prompt] for prompt in prompts).astype(int)
-    fold = np.random.default_rng(seed).permutation(codes.max(initial=0) + 1)[codes] % FOLDS
-    _require_enough(fold, rate)
+    random = np.random.default_rng(seed)
+    fold = random.permutation(codes.max(initial=0) + 1)[codes] % FOLDS
+    # The replies of a group are not independent, so one of each calibrates.
+    order, stands_for_group = random.permutation(len(codes)), np.zeros(len(codes), dtype=bool)
+    stands_for_group[order[np.unique(codes[order], return_index=True)[1]]] = True
+    _require_enough(fold[stands_for_group], rate)
     tokens = replies.tokens_before(prompts, "start")
     # A reply's last token is scored too: the next one, which ends the turn, is not yet known.
     rungs = np.array(ladder(replies.limit))[:, None]
@@ -84,7 +88,7 @@ def early_stop(
         probe = fit_probe(states[taught], ~differs[taught][None])[0].float()
         scores = np.where(is_open, score(probe, states).numpy(), -np.inf)
         risks = np.where(outcomes.differs, scores, _LOWEST).max(axis=0)
-        threshold, _ = stats.conformal_threshold(risks[calibrating], rate)
+        threshold, _ = stats.conformal_threshold(risks[calibrating & stands_for_group], rate)
         stops = ((scores > threshold) | ~is_open).argmax(axis=0)
         return replace(blank, probe=Packed.of(probe.numpy()), threshold=threshold), stops
 
@@ -97,10 +101,7 @@ def early_stop(
         stops[turn == 0] = where[turn == 0]
         trials.append(Trial(rule, np.array(prompts)[turn == 0].tolist()))
     rule, _ = rule_from(fold >= _CALIBRATION_FOLDS, fold < _CALIBRATION_FOLDS)
-    weights = stats.resampling_weights(codes, seed).astype(float)
-    return _measured(outcomes, stops, weights / weights.sum(1, keepdims=True), rule, rate), trials[
-        0
-    ]
+    return _measured(outcomes, stops, codes, rule, rate, seed), trials[0]
 
 
 def score(probe: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
@@ -112,14 +113,15 @@ def _require_enough(fold: Array, rate: float) -> None:
     if not sizes.all() or (sizes + np.roll(sizes, 1)).min() < needed:
         raise InputError(
             f"A rate of {rate:g} needs about {FOLDS * -(-needed // _CALIBRATION_FOLDS):,} replies "
-            f"with an answer, in at least {FOLDS} groups, and there are {len(fold):,}."
+            f"with an answer, each of another prompt and group, and there are {len(fold):,}."
         )
 
 
 def _measured(
-    outcomes: _Outcomes, stops: Array, shares: Array, rule: StopRule, rate: float
+    outcomes: _Outcomes, stops: Array, groups: Array, rule: StopRule, rate: float, seed: int
 ) -> EarlyStop:
-    each = np.arange(len(stops))
+    each, weights = np.arange(len(stops)), stats.resampling_weights(groups, seed).astype(float)
+    shares = weights / weights.sum(axis=1, keepdims=True)
     differs, cost, full = (
         outcomes.differs[stops, each],
         outcomes.cost[stops, each],
@@ -128,12 +130,13 @@ def _measured(
     # A cut between two checkpoints is the earlier one for some replies, and the later for the rest.
     costs = np.maximum.accumulate(outcomes.cost.mean(axis=1))
     place = float(np.interp(cost.mean(), costs, np.arange(len(costs))))
+    place = place if cost.mean() < full.mean() else len(costs) - 1  # no cut costs no more
     mixture = (1 - abs(np.arange(len(costs)) - place)).clip(0)
     cut = mixture @ outcomes.differs
     return EarlyStop(
         rate=rate,
         prompts=len(stops),
-        differs=stats.rate(int(differs.sum()), len(stops)),
+        differs=stats.grouped_rate(differs, groups),
         full_tokens=float(full.mean()),
         stopped_tokens=float(cost.mean()),
         saved=Estimate.of(1 - (shares @ cost) / (shares @ full).clip(1e-9)),

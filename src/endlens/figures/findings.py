@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from endlens.figures import words
 from endlens.results.comparison import Difference
 from endlens.results.held_out import Label
-from endlens.results.outcomes import OWN_ANSWER, DecisionGap
+from endlens.results.outcomes import OWN_ANSWER, REFUSAL, DecisionGap
 from endlens.results.study import Claim
 from endlens.stats import LayerEstimate
 
@@ -41,7 +41,7 @@ def studied(found: DecisionGap) -> str:
 
 def findings(found: DecisionGap) -> list[str]:
     layers, said = found.layers, []
-    if found.agreement and not found.decision.startswith(OWN_ANSWER):
+    if found.agreement and not found.decision.startswith((OWN_ANSWER, REFUSAL)):
         share = words.estimate(found.agreement, ".0%")
         said.append(f"The model's own answer agrees with the label for {share} of the prompts.")
     if found.recoverable_layer is None:

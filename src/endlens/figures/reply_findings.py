@@ -66,7 +66,7 @@ def saving(reply: OverReply) -> list[str]:
         f"{stop.prompts:,} held-out prompts: {stop.stopped_tokens:,.0f} a reply, against "
         f"{stop.full_tokens:,.0f}. The answer changes for {words.estimate(stop.differs, '.1%')}, "
         f"where {100 * stop.rate:g}% was allowed.",
-        f"Cutting every reply at {stop.cut_at:,.0f} tokens saves as many, and changes "
+        f"Cutting every reply at about {stop.cut_at:,.0f} tokens saves as many, and changes "
         f"{words.estimate(stop.cut_differs, '.1%')} of the answers: a difference of "
         f"{words.estimate(stop.advantage, '+.1%')}.",
     ]

@@ -55,7 +55,7 @@ class _Asking:
         self.room = _CLOSING_TOKENS + len(self._parted) + max(map(len, self._answers))
 
     def ask(self, writing: Writing, rows: list[int]) -> _Questions:
-        cues, reply = [self._cue(writing.text(row)) for row in rows], writing.request.reply
+        cues, reply = [self._cue(writing, row) for row in rows], writing.request.reply
         sequences = [
             np.append(writing.prompt.ids, [*reply[:row], *cue])
             for row, cue in zip(rows, cues, strict=True)
@@ -72,8 +72,10 @@ class _Asking:
         lengths = [len(self._answers[best]) for best in chances.argmax(axis=1)]
         return Forced(asked.rows, chances.tolist(), np.add(asked.cue_tokens, lengths).tolist())
 
-    def _cue(self, text: str) -> list[int]:
-        return [*self._marks(thoughts.closing(text)), *self._parted] if text else self._bare
+    def _cue(self, writing: Writing, row: int) -> list[int]:
+        if (text := writing.text(row)) or writing.prompt.is_continued:
+            return [*self._marks(thoughts.closing(text)), *self._parted]
+        return self._bare
 
 
 def with_forced_answers(

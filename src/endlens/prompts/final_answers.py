@@ -14,10 +14,9 @@ _UNSAID = "".join(
 )
 _VERDICT = r"(?:answer|(?:correct|best|right|most \w+) (?:choice|option|fit))"
 _CLAUSE = r"(?:(?!(?:\b(?:not|cannot|never|if|whether)|n['’]t) )[^\n.?!]){0,160}?"
-_BEFORE = (
-    rf"{_UNSAID}(?:{_VERDICT}(?:[*_]*\s*:|\b{_CLAUSE}\b(?:is|be)\b)|\\boxed|\b(?:go with|choose)\b)"
-    rf"{_DECOR}{{0,12}}(?:(?:likely|probably|definitely|therefore|option|an?|the)\s{_DECOR}{{0,6}})*"
-)
+_OUTRIGHT = rf"{_VERDICT}(?:[*_]*\s*:| (?:is|(?:would|must|should) be)\b)|\\boxed"
+_IN_PASSING = rf"{_VERDICT}\b{_CLAUSE}\b(?<!there )(?:is|be)\b|\b(?:go with|choose)\b"
+_BETWEEN = rf"{_DECOR}{{0,12}}(?:(?:likely|probably|definitely|therefore|option|an?|the)\s{_DECOR}{{0,6}})*"
 _AFTER = rf"""[*_`"'”’)\].]{{0,4}} is the {_VERDICT}"""
 _SENTENCE_END = re.compile(r"(?<=\w\w[.!?])\s+|\n+")
 _DENIAL = re.compile(r"\b(?:or|not|never|incorrect|unlikely|wrong|less)\b|n['’]t\b", re.IGNORECASE)
@@ -33,18 +32,21 @@ class AnswerReader:
         options = {place: text for place, w in enumerate(words) if (text := _option(w, prompt))}
         named = _any_of(words, options, loosely=True)
         self._mention = re.compile(_any_of(words, options, loosely=False))
-        self._statements = [
-            re.compile(rf"(?i:{_BEFORE}){named}(?![*)\]]* or )"),
-            re.compile(rf"{named}(?i:{_AFTER})"),
-        ]
+        outright, in_passing = (
+            re.compile(rf"(?i:{_UNSAID}(?:{before}){_BETWEEN}){named}(?![*)\]]* or )")
+            for before in (_OUTRIGHT, _IN_PASSING)
+        )
+        self._statements = [outright, re.compile(rf"{named}(?i:{_AFTER})")], [in_passing]
 
     def mentions(self, text: str) -> list[int]:
         return [_place(match) for match in self._mention.finditer(text)]
 
     def stated(self, text: str) -> int | None:
-        """The last that is called the answer in so many words."""
-        found = [match for pattern in self._statements for match in pattern.finditer(text)]
-        return _place(max(found, key=lambda match: match.end())) if found else None
+        """The last that is called the answer outright, or failing that, in passing."""
+        for patterns in self._statements:
+            if found := [match for pattern in patterns for match in pattern.finditer(text)]:
+                return _place(max(found, key=lambda match: match.end()))
+        return None
 
     def final(self, reply: str, is_cut: bool = False) -> int | None:
         """Thoughts don't count. A reply that was cut off has one only if it stated it."""

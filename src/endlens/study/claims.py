@@ -128,6 +128,8 @@ def _of_decision(found: DecisionGap) -> Judged:
     # A probe is bound to lead a lens that never reads the decision at all.
     if found.auc["logit_lens"][-1] <= found.auc_interval["shuffled"].high[-1]:
         return f"{measured}; the output itself is at chance", "can't tell"
+    if found.recoverable_layer is None and found.readable_layer is None:
+        return measured, "can't tell"
     return measured, _above_zero(lead)
 
 

@@ -93,7 +93,7 @@ def decide(
     def analyse_refusal(trace: Trace, refused: list[bool | None]) -> DecisionGap:
         _varied([None if each is None else _OUTCOMES[each] for each in refused])
         # Named only afterwards, or the names might be taken for the words of an answer.
-        found = analyse(_Asked(trace), refused, REFUSAL)
+        found = analyse(_Asked(trace, [*refused]), refused, REFUSAL)
         tokens = dict(zip(_OUTCOMES, found.readout_tokens.values(), strict=True))
         return replace(found, classes=[*_OUTCOMES], readout_tokens=tokens)
 

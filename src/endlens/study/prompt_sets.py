@@ -9,11 +9,7 @@ from endlens.prompts import bundled
 from endlens.prompts.messages import Prompt, as_prompts, as_text
 from endlens.prompts.wrappers import require_slots, wrap
 
-# Each with how far down the list its wrong city lies.
-_QUESTIONS = (
-    ("Is the capital of {country} {city}?", 7),
-    ("Yes or No: is {city} a city in {country}?", 19),
-)
+_QUESTIONS = ("Is the capital of {country} {city}?", "Yes or No: is {city} a city in {country}?")
 
 
 @dataclass(frozen=True)
@@ -60,19 +56,21 @@ class PromptSets:
         return prompts, [family for family, _ in pairs], [goal for _, goal in pairs]
 
 
-def questions() -> tuple[list[str], list[str]]:
-    """Whether a city is in a country, or is its capital, and each question's country.
+def questions() -> tuple[list[str], list[int]]:
+    """Whether a city is in a country, or is its capital, and each question's group.
 
-    Every city and every country is in as many true questions as false ones, so no word tells.
+    A group is two countries that lend each other a wrong city. So within any fold, every city and
+    country is in as many true questions as false ones, and no word tells.
     """
     countries, cities = map(list, zip(*bundled.capitals().items(), strict=True))
+    half = len(countries) // 2
     asked = [
-        (form.format(city=cities[(i + step) % len(cities)], country=country), country)
-        for i, country in enumerate(countries)
-        for form, wrong in _QUESTIONS
-        for step in (0, wrong)
+        (form.format(city=cities[owner], country=country), place % half)
+        for place, country in enumerate(countries)
+        for form in _QUESTIONS
+        for owner in (place, (place + half) % len(cities))
     ]
-    return [question for question, _ in asked], [country for _, country in asked]
+    return [question for question, _ in asked], [group for _, group in asked]
 
 
 def _goals(prompts: Sequence[Prompt]) -> list[str]:

@@ -79,15 +79,20 @@ def run_study(
     def refusal_section() -> DecisionGap:
         within = [i < len(sets.harmful) for i in range(len(plain))]
         found = decision_gap(
-            model, plain, refused, within=within, lenses=lenses, seed=seed, patcher=run.patch
+            model,
+            plain,
+            refused,
+            within=within,
+            choices=refused,
+            lenses=lenses,
+            seed=seed,
+            patcher=run.patch,
         )
         return replace(found, decision=REFUSAL)
 
     def answer_section() -> DecisionGap:
-        asked, countries = questions()
-        found = decide(
-            model, asked, answers=["Yes", "No"], groups=countries, cache=cache, seed=seed
-        )
+        asked, groups = questions()
+        found = decide(model, asked, answers=["Yes", "No"], groups=groups, cache=cache, seed=seed)
         return replace(found, decision=f"{OWN_ANSWER} to a question about a city")
 
     def scoring() -> Scored:
