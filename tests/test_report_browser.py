@@ -6,12 +6,14 @@ import shutil
 import subprocess
 from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from test_report_samples import HOSTILE, finite_gap, inspection, missing, pdf_pages, study
 
+import endlens as el
 from endlens import figures, report
 from endlens.results.readings import Guess
 from endlens.text import visible
@@ -299,6 +301,18 @@ def test_a_finite_gap_is_told_shaded_between_its_layers_and_labelled(show, scree
     assert sides(chart.locator(".layer-below .shapelayer path")) == pytest.approx(ticks, abs=2)
     left, right = sides(chart.get_by_text("gap 2 [1, 3]", exact=True))
     assert ticks[0] < left < right < ticks[1]
+
+
+@pytest.mark.parametrize("name", ["direction_response", "over_reply", "patching_map", "comparison"])
+def test_the_other_pages_draw_and_fit_a_phone(show, name):
+    stored = Path(__file__).parent / "artifacts" / "v2"
+    if name == "comparison":
+        result = el.compare(dict.fromkeys("ab", el.load_result(stored / "decision.json")))
+    else:
+        result = el.load_result(stored / f"{name}.json")
+    page = show(report.page(result), PHONE)
+    assert page.locator(".plot.drawn").count() > 0
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
 
 
 def test_an_evaluation_keeps_prompts_and_set_names_as_text(show):

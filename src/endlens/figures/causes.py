@@ -92,13 +92,14 @@ def response_charts(found: DirectionResponse) -> list[Chart]:
         name="The probe's direction",
         mode="lines+markers",
         line={"color": style.BLUE, "width": 2.2},
+        marker={"color": style.BLUE},
     )
     slope = found.slope_interval
-    change = words.estimate(slope, "+.3f") if slope else words.number(found.slope, "+.3f")
+    change = words.estimate(slope, "+.2g") if slope else words.number(found.slope, "+.2g")
     caption = (
         f"At layer {found.layer}, a step of 1 along the probe's direction changes the log-odds of "
         f"{toward} by {change}. Random steps as long change them by "
-        f"at most {max(map(abs, found.random_slopes)):.3f}. Such a step is "
+        f"at most {max(map(abs, found.random_slopes)):.2g}. Such a step is "
         f"{found.step_share:.1%} of a state's length."
     )
     source = f"{words.count(found.prompts, 'prompt')}. {INTERVALS * bool(band)}".strip()
