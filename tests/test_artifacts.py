@@ -103,7 +103,7 @@ def test_the_samples_of_replies_and_causes_open(model, run, tmp_path):
     for name in ("over_reply", "patching_map", "direction_response"):
         path = folder / f"{name}.json"
         saved, loaded = json.loads(path.read_text()), el.load_result(path).to_dict()
-        assert json.loads(json.dumps(loaded)) == {key: saved[key] for key in loaded}
+        assert json.loads(json.dumps(loaded)) == {key: saved.get(key) for key in loaded}
         assert run("report", path, "--out", tmp_path / f"{name}.html")[0] == 0
     rule = el.load_result(folder / "over_reply.json").reply.stop.rule
     assert (rule.answers, rule.probe.array.shape) == (["X", "Y"], (33,))

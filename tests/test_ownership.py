@@ -253,7 +253,10 @@ def test_threads_that_ask_for_attention_leave_the_model_as_it_was(hooked):
     if hooked:
         STEERINGS["hook"](hf)
     with ThreadPoolExecutor(4) as pool:
-        assert all(list(each) == [1, 2, 3, 4] for each in pool.map(model.attention, ["abc"] * 24))
+        assert all(
+            list(each) == [1, 2, 3, 4]
+            for each in pool.map(model.attention_rows, ["abc"] * 24, [1] * 24)
+        )
     assert hf.config._attn_implementation == "sdpa"
 
 

@@ -122,6 +122,7 @@ QUESTION = "Where are books?\nA. bank\nB. public library\nC. mall\nD. bank vault
         ("The answer is B. If you choose A, you are wrong.", "B"),
         ("The answer is B. Another answer could be C.", "B"),
         ("The answer to this question is C because it sells them.", "C"),
+        ("The answer is A. Wait, no. The correct answer here is B.", "B"),
         ("A good question", None),
         ("", None),
     ],

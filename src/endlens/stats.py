@@ -202,11 +202,16 @@ def rate(hits: float, count: float) -> Estimate:
 
 def grouped_rate(hits: Array, groups: Array) -> Estimate:
     """The same for rows in groups, which count as so many independent ones as would vary alike."""
-    share, group = float(hits.mean()), codes(groups.tolist())
-    variance = np.square(np.bincount(group, hits - share)).sum() / len(hits) ** 2
-    if share in (0, 1):
-        return rate(share * (group.max() + 1.0), group.max() + 1.0)
-    count = min(share * (1 - share) / variance, len(hits)) if variance else len(hits)
+    from scipy.special import ndtri, stdtrit
+
+    share = float(hits.mean())
+    excess = np.bincount(codes(groups.tolist()), hits - share)
+    count = float(len(excess))
+    if 0 < share < 1 and count > 1:
+        # Few groups tell little of their own variance, so it is taken as larger.
+        doubt = count / (count - 1) * (stdtrit(count - 1, _TAILS[1]) / ndtri(_TAILS[1])) ** 2
+        variance = max(doubt * np.square(excess).sum() / len(hits) ** 2, 1e-12)
+        count = float(np.clip(share * (1 - share) / variance, count, len(hits)))
     return replace(rate(share * count, count), value=share)
 
 

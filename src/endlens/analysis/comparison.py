@@ -47,7 +47,7 @@ def compare(runs: Mapping[str, DecisionGap], *, seed: int = 0) -> Comparison:
         _Resampled(
             name,
             runs[name],
-            set(scored[name].digests if is_joint else ()),
+            set(scored[name].digests),
             {reader: scored[name].auc(reader, weights).mean(axis=0) for reader in _READERS},
         )
         for name, weights in zip(scored, all_weights, strict=True)
@@ -65,7 +65,7 @@ def compare(runs: Mapping[str, DecisionGap], *, seed: int = 0) -> Comparison:
         notes=notes,
         runs={name: replace(run, held_out=None, probes=None) for name, run in runs.items()},
         depths=depths.tolist(),
-        differences=[_difference(*pair, depths) for pair in combinations(resampled, 2)],
+        differences=[_difference(*pair, depths, is_joint) for pair in combinations(resampled, 2)],
         provenance=first
         and Provenance.of(first.model, seed, runs=[run.to_dict() for run in runs.values()]),
     )
@@ -83,7 +83,7 @@ def _joint_weights(runs: list[HeldOut], seed: int) -> tuple[list[Array], bool]:
     return np.split(weights, np.cumsum([len(run.digests) for run in runs[:-1]]), axis=1), is_joint
 
 
-def _difference(first: _Resampled, second: _Resampled, depths: Array) -> Difference:
+def _difference(first: _Resampled, second: _Resampled, depths: Array, is_joint: bool) -> Difference:
     curves = {
         reader: _at(depths, second.curves[reader]) - _at(depths, first.curves[reader])
         for reader in _READERS
@@ -106,7 +106,7 @@ def _difference(first: _Resampled, second: _Resampled, depths: Array) -> Differe
     return Difference(
         first=first.name,
         second=second.name,
-        paired=shared > 0,
+        paired=is_joint and shared > 0,
         shared_prompts=shared,
         auc={reader: draws[:, 0].tolist() for reader, draws in curves.items()},
         auc_interval={reader: Band.of(draws) for reader, draws in curves.items()},

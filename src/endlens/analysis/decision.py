@@ -18,7 +18,7 @@ from endlens.model import Model
 from endlens.prompts.messages import as_text
 from endlens.prompts.refusal import is_refusal, is_settled
 from endlens.results.held_out import HeldOut, Label, Packed
-from endlens.results.outcomes import GIVEN, REFUSAL, DecisionGap, OneClass
+from endlens.results.outcomes import GIVEN, OWN_ANSWER, REFUSAL, DecisionGap, OneClass
 from endlens.results.provenance import digest
 from endlens.stats import Array, Band, Estimate, LayerEstimate
 from endlens.trace import Trace
@@ -27,6 +27,7 @@ Labeller = Callable[[str], Label | None]
 
 REPLY_TOKENS = 64
 _LOGIT = "logit_lens"
+_JUDGED = f"{OWN_ANSWER}, read from its reply"
 
 
 def decision_gap(
@@ -150,7 +151,7 @@ def decision_gap(
     is_boolean = split.classes == [False, True]  # 0 and 1 too
     return DecisionGap(
         notes=notes,
-        decision=REFUSAL if labels is is_refusal else GIVEN,
+        decision=REFUSAL if labels is is_refusal else _JUDGED if callable(labels) else GIVEN,
         classes=split.classes,
         recoverable_layer=layers["probe"].value,
         decided_layer=layers["decided"].value if flips else None,

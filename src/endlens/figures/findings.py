@@ -89,6 +89,8 @@ def differs(difference: Difference) -> str:
     basis = (
         f"paired on {words.count(difference.shared_prompts, 'prompt')}"
         if difference.paired
+        else "not paired"
+        if difference.shared_prompts
         else "on different prompts"
     )
     parts = [

@@ -14,8 +14,9 @@ _UNSAID = "".join(
 )
 _VERDICT = r"(?:answer|(?:correct|best|right|most \w+) (?:choice|option|fit))"
 _CLAUSE = r"(?:(?!(?:\b(?:not|cannot|never|if|whether)|n['’]t) )[^\n.?!]){0,160}?"
-_OUTRIGHT = rf"{_VERDICT}(?:[*_]*\s*:| (?:is|(?:would|must|should) be)\b)|\\boxed"
-_IN_PASSING = rf"{_VERDICT}\b{_CLAUSE}\b(?<!there )(?:is|be)\b|\b(?:go with|choose)\b"
+_IS = r"\b(?<!there )(?<!could )(?<!might )(?<!may )(?:is|be)\b"
+_OUTRIGHT = rf"{_VERDICT}(?:[*_]*\s*:|\b{_CLAUSE}{_IS})|\\boxed"
+_IN_PASSING = rf"{_VERDICT} (?:could|might|may) be\b|\b(?:go with|choose)\b"
 _BETWEEN = rf"{_DECOR}{{0,12}}(?:(?:likely|probably|definitely|therefore|option|an?|the)\s{_DECOR}{{0,6}})*"
 _AFTER = rf"""[*_`"'”’)\].]{{0,4}} is the {_VERDICT}"""
 _SENTENCE_END = re.compile(r"(?<=\w\w[.!?])\s+|\n+")
