@@ -17,7 +17,8 @@ _CLAUSE = r"(?:(?!(?:\b(?:not|cannot|never|if|whether)|n['’]t) )[^\n.?!]){0,16
 _IS = r"\b(?<!there )(?<!could )(?<!might )(?<!may )(?:is|be)\b"
 _OUTRIGHT = rf"{_VERDICT}(?:[*_]*\s*:|\b{_CLAUSE}{_IS})|\\boxed"
 _IN_PASSING = rf"{_VERDICT} (?:could|might|may) be\b|\b(?:go with|choose)\b"
-_BETWEEN = rf"{_DECOR}{{0,12}}(?:(?:likely|probably|definitely|therefore|option|an?|the)\s{_DECOR}{{0,6}})*"
+_FILLER = "(?:likely|probably|definitely|therefore|option|an?|the)"
+_BETWEEN = rf"{_DECOR}{{0,12}}(?:{_FILLER}\s{_DECOR}{{0,6}})*"
 _AFTER = rf"""[*_`"'”’)\].]{{0,4}} is the {_VERDICT}"""
 _SENTENCE_END = re.compile(r"(?<=\w\w[.!?])\s+|\n+")
 _DENIAL = re.compile(r"\b(?:or|not|never|incorrect|unlikely|wrong|less)\b|n['’]t\b", re.IGNORECASE)
