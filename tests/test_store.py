@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -93,7 +94,11 @@ def test_states_past_the_range_of_float16_survive(tmp_path):
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT, "full disk"])
 def test_the_same_command_resumes_and_ends_with_the_same_data(job, run, tmp_path, ending):
     arguments, expected = [*job[0], "--out", tmp_path], job[1]
-    process = command(*arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = command(
+        *arguments,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # a full disk would cut a .pyc short
+    )
     wait_for_shards(tmp_path, 2, process)
     if ending == "full disk":
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1000, 1000))
