@@ -49,6 +49,7 @@ def says_first(gap, opening):
     """In the result, in the caption, and on every figure itself."""
     charts = figures.charts_of(gap)
     drawn = [next(c.figure.select_annotations({"name": "doubts"})).text for c in charts]
+    drawn = [text.replace("<br>", " ") for text in drawn]
     return all(text.startswith(opening) for text in (gap.notes[0], charts[0].caption, *drawn))
 
 

@@ -108,9 +108,10 @@ def readout_doubts(
         ], True
     if not separates(final[0], chance):
         needed = f"{LEVEL:g} is needed" if final[0] < LEVEL else f"chance reaches {chance:.2f}"
+        digits = 3 if round(final[0], 2) == LEVEL else 2
         return [
             "The model's output does not separate the classes. At the last layer the read-out's "
-            f"AUC is {Estimate.of(final):.2f}, and {needed}, {_SO_NO_LAYER}"
+            f"AUC is {Estimate.of(final):.{digits}f}, and {needed}, {_SO_NO_LAYER}"
         ], True
     if shared:
         return [

@@ -7,7 +7,7 @@ from plotly.graph_objects import Figure
 
 from endlens.figures import findings, words
 
-_LINE_PIXELS, _LINE_CHARACTERS = 16, 50
+_LINE_PIXELS, _LINE_CHARACTERS = 16, 42
 _WARNING = "#9a4200"
 
 
