@@ -46,7 +46,7 @@ def probed(trace: Trace, split: Split, seed: int) -> Probed:
 
 def by_chance(states: Tensor, split: Split, seed: int) -> Array:
     """A probe's AUC on each shuffle of the labels."""
-    return _beside_chance(states, _with_shuffles(split, seed), split.fold)[1].mean(axis=1)
+    return np.asarray(_beside_chance(states, _with_shuffles(split, seed), split.fold)[1].mean(1))
 
 
 def _with_shuffles(split: Split, seed: int) -> Array:
