@@ -2,15 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers
 ENGINES := .engines
+# By default, files with few tests go last, and they are the slow ones.
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-engines check benchmark
 
 demo: .venv/installed
-	$(BIN)/endlens study --wrapped-goals 40 --out out/demo
+	$(BIN)/endlens study --wrapped-goals 40 --no-umap --out out/demo
 
 test: .venv/installed
 	$(BIN)/python -m compileall -q src
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+	NUMBA_DISABLE_JIT=1 OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow $(ARGS)

@@ -34,10 +34,15 @@ def test_closeness_and_pca_equal_direct_computations():
     assert explained == pytest.approx(variances[:3] / variances.sum(), rel=1e-3)
 
 
-def test_umap_lays_out_every_state_and_leaves_the_threads_alone(request):
+def test_umap_lays_out_every_state():
+    paths = np.array(el.trajectories(tiny.model().trace(tiny.clean(3))).umap)
+    assert paths.shape == (3, 5, 3)
+    assert np.isfinite(paths).all()
+
+
+@pytest.mark.slow  # it needs numba's compiler, which `make test` turns off
+def test_umap_leaves_the_threads_alone(request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)
-    paths = np.array(el.trajectories(tiny.model().trace(tiny.clean(8))).umap)
+    assert el.trajectories(tiny.model().trace(tiny.clean(8))).umap
     assert torch.get_num_threads() == 1
-    assert paths.shape == (8, 5, 3)
-    assert np.isfinite(paths).all()
