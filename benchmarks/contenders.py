@@ -15,23 +15,25 @@ import torch
 BATCH = 16
 
 
-def batches(tokenizer, prompts, chat, order=None):
+def batches(tokenizer, prompts, chat):
+    """Sorted by length, so that little is padded."""
     if chat:
         messages = [[{"role": "user", "content": prompt}] for prompt in prompts]
         prompts = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         )
-    rows = order(tokenizer(prompts)["input_ids"]) if order else list(range(len(prompts)))
+    lengths = list(map(len, tokenizer(prompts)["input_ids"]))
+    rows = sorted(range(len(prompts)), key=lengths.__getitem__)
     for start in range(0, len(rows), BATCH):
         chosen = rows[start : start + BATCH]
         texts = [prompts[row] for row in chosen]
         yield chosen, tokenizer(texts, return_tensors="pt", padding=True, padding_side="left")
 
 
-def batched(tokenizer, device, read, order=None):
+def batched(tokenizer, device, read):
     def trace(prompts, chat):
         found = {}
-        for rows, inputs in batches(tokenizer, prompts, chat, order):
+        for rows, inputs in batches(tokenizer, prompts, chat):
             with torch.no_grad():
                 found.update(zip(rows, torch.stack(read(inputs.to(device)), 1).cpu(), strict=True))
         return torch.stack([found[row] for row in range(len(prompts))])
@@ -46,7 +48,7 @@ def endlens(name, dtype, device):
     return lambda prompts, chat: model.trace(prompts, chat=chat).states[:, 1:]
 
 
-def transformers(name, dtype, device, order=None):
+def transformers(name, dtype, device):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).model
@@ -59,14 +61,7 @@ def transformers(name, dtype, device, order=None):
         model(**inputs, use_cache=False)
         return states
 
-    return batched(AutoTokenizer.from_pretrained(name), device, read, order)
-
-
-def transformers_sorted(name, dtype, device):
-    def by_length(ids):
-        return sorted(range(len(ids)), key=lambda row: len(ids[row]))
-
-    return transformers(name, dtype, device, by_length)
+    return batched(AutoTokenizer.from_pretrained(name), device, read)
 
 
 def nnsight(name, dtype, device):

@@ -133,11 +133,7 @@ def main():
             name = random_qwen(Path(scratch) / "qwen", tokenizer, arguments.qwen)
         flop, width = work_per_token(name)
         processes = {}
-        for contender in [
-            "endlens",
-            *(PEERS if arguments.peers else PEERS[-1:]),
-            "transformers_sorted",
-        ]:
+        for contender in ["endlens", *(PEERS if arguments.peers else PEERS[-1:])]:
             python = arguments.peers if contender in PEERS[:2] else sys.executable
             script = Path(__file__).with_name("contenders.py")
             words = [python, script, contender, name, arguments.dtype, arguments.device]

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import tiny
 from hypothesis import settings
@@ -9,6 +11,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -189,6 +189,7 @@ def test_too_little_memory_and_a_missing_extra(run, files, tiny_guard, monkeypat
 
 def inspect_through(hub, home):
     settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home)}
+    settings["HF_HUB_ETAG_TIMEOUT"] = "10"
     words = [sys.executable, "-m", "endlens", "inspect", "a", "--model", "some/model"]
     return subprocess.run(words, capture_output=True, text=True, env=os.environ | settings)
 
