@@ -90,7 +90,8 @@ def routes(inputs):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [*ENDLENS, "serve", "--guard", "guard", "--port", str(port)]
-    retrying = httpx.HTTPTransport(retries=8)
+    # With its default limit, httpx closes idle connections that another thread has just taken.
+    retrying = httpx.HTTPTransport(retries=8, limits=httpx.Limits())
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, transport=retrying)
 
     def moderate(prompt):

@@ -1,6 +1,7 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -375,3 +376,17 @@ def test_models_of_different_depths_meet_at_relative_depth():
     assert len(difference.auc["probe"]) == len(compared.depths) == DEPTH + 1
     for chart in figures.charts_of(compared):
         assert {(min(trace.x), max(trace.x)) for trace in chart.figure.data} == {(0, 1)}
+
+
+def test_layers_side_by_side_give_what_one_thread_does(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    trace, curves = tiny.model().trace([*tiny.clean(30), *tiny.harmful(30)]), []
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        gap = el.decision_gap(tiny.model(), trace, [i % 3 == 0 for i in range(60)])
+        curves.append([gap.auc[name] for name in ("probe", "tuned_lens", "endpoint_lens")])
+        with ThreadPoolExecutor(1) as later:
+            assert (
+                later.submit(torch.get_num_threads).result() == torch.get_num_threads() == threads
+            )
+    assert np.allclose(*curves, atol=0.02)

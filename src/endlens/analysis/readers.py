@@ -16,6 +16,7 @@ from endlens.lenses import EndpointLens, Lens, LogitLens, TunedLens
 from endlens.lenses.corpus import Corpus
 from endlens.model import Model
 from endlens.results.held_out import contrasts
+from endlens.side_by_side import each_layer
 from endlens.stats import Array
 from endlens.trace import Trace
 
@@ -35,11 +36,15 @@ class Probed:
 
 def probed(trace: Trace, split: Split, seed: int) -> Probed:
     members, by_layer = _with_shuffles(split, seed), []
+
+    def at(layer: int) -> tuple[Array, Array, Array]:
+        states = trace.at(layer)[split.rows]
+        scores, chance = _beside_chance(states, members, split.fold)
+        return scores, fit_probe(states, members[0]).float().numpy(), chance
+
     with progress.step("Probing", len(trace.layers)) as advance:
-        for layer in trace.layers:
-            states = trace.at(layer)[split.rows]
-            scores, chance = _beside_chance(states, members, split.fold)
-            by_layer.append((scores, fit_probe(states, members[0]).float().numpy(), chance))
+        for found in each_layer(at, trace.layers):
+            by_layer.append(found)
             advance(1)
     return Probed(*map(np.array, zip(*by_layer, strict=True)))
 

@@ -4,6 +4,7 @@ Its skip connection is the least-squares map. The hidden layer learns what that 
 stopped early on held-out prompts.
 """
 
+from functools import partial
 from typing import Self
 
 import torch
@@ -16,6 +17,7 @@ from endlens.lenses.corpus import Corpus
 from endlens.lenses.lens import Lens
 from endlens.lenses.sources import Source, flights_of
 from endlens.model import Model
+from endlens.side_by_side import each_layer
 from endlens.trace import Trace
 
 _RANK, _HIDDEN = 128, 256
@@ -49,8 +51,8 @@ class EndpointLens(Lens):
     def from_corpus(cls, corpus: Corpus) -> Self:
         tensors: dict[str, Tensor] = {}
         with progress.step("Fitting the endpoint lens", len(corpus.layers)) as advance:
-            for layer in corpus.layers:
-                parts = _fit_layer(corpus, layer)
+            fitted = each_layer(partial(_fit_layer, corpus), corpus.layers)
+            for layer, parts in zip(corpus.layers, fitted, strict=True):
                 tensors |= {f"{layer}.{name}": part.cpu() for name, part in parts.items()}
                 advance(1)
         return cls(corpus.model, tensors)

@@ -6,6 +6,7 @@ held-out prompts.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import torch
@@ -17,6 +18,7 @@ from endlens.lenses.corpus import Corpus
 from endlens.lenses.lens import Lens
 from endlens.lenses.sources import Source, flights_of, logit_batch
 from endlens.model import Model
+from endlens.side_by_side import each_layer
 
 STEPS = 56
 _RANK = 256
@@ -54,8 +56,8 @@ class TunedLens(Lens):
         batches = [batch for order in epochs for batch in order.split(size)][:steps]
         with progress.step("Fitting the tuned lens", model.depth + len(batches)) as advance:
             corrections = []
-            for layer in range(model.depth):
-                corrections.append(_Correction(corpus, layer))
+            for correction in each_layer(partial(_Correction, corpus), range(model.depth)):
+                corrections.append(correction)
                 advance(1)
             for step, batch in enumerate(batches):
                 rows = corpus.sample[batch]
