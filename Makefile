@@ -2,9 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers
 ENGINES := .engines
-# A third worker runs while another waits for a server or a browser. Without the last option, files
-# with few tests go last, and they are the slow ones.
-PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
+# By default, files with few tests go last, and they are the slow ones.
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-engines check benchmark
 

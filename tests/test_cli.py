@@ -128,7 +128,8 @@ def test_a_study_with_too_few_refusals_says_so_and_keeps_the_other_sections(
     sets = ["--harmful", files["new"], "--benign", files["new"], "--clean", files["clean"]]
     out = tmp_path / "study"
     arguments = ["--model", tiny_folder, *sets, "--wrappers", wrappers, "--no-umap", "--out", out]
-    code, summary, messages = run("study", *arguments)
+    with tiny.few_bundled_requests():
+        code, summary, messages = run("study", *arguments)
     results = json.loads((out / "results.json").read_text())
     assert (code, results["refusal"], results["chords"]["prompts"]) == (2, None, 40)
     assert "refusal probe could not be fitted" in messages.splitlines()[-1]

@@ -18,6 +18,7 @@ HOSTILE = "</script><img onerror=hit=1 src=x><b>&lt;%{x}"
 
 
 @cache
+@tiny.few_bundled_requests()
 def study():
     """A random model gives one answer to every question, so other sections stand in for two."""
     found = el.run_study(

@@ -25,6 +25,7 @@ def judge(reply):
     return sum(map(ord, reply)) % 2 == 0
 
 
+@tiny.few_bundled_requests()
 def study(folder, model=None, **changes):
     options = SETS | {"wrappers": WRAPPERS, "judge": judge, "umap": False} | changes
     return el.run_study(model or tiny.model(), cache=folder, **options)

@@ -3,6 +3,7 @@
 import random
 from contextlib import contextmanager
 from functools import cache
+from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -224,6 +225,15 @@ def thin_bundled(patch, stride):
         return (each for each in kept if len(str(each.prompt)) < 600)
 
     patch.setattr(methods, "bundled_examples", thinned)
+
+
+@contextmanager
+def few_bundled_requests():
+    """A study asks each one that is not a goal, to find refusals for its clean text."""
+    from endlens.prompts import bundled
+
+    with patch.object(bundled, "harmful", bundled.harmful()[:40].copy):
+        yield
 
 
 def chat(*texts):
