@@ -266,7 +266,7 @@ def test_a_model_that_always_gives_one_answer_has_no_readable_or_decided_layer(r
     trace.states[:, :, 0] += 9
     gap = found(trace, KINDS % 2 == 1, readout=readout)
     assert gap.auc["logit_lens"][-1] > 0.9
-    assert layers_of(gap) == (1, None, None)
+    assert layers_of(gap) == (1, None, None) and gap.layers["decided"] == NONE
     assert says_first(gap, "One answer always wins") and gap.agreement.value == 0.5
 
 

@@ -27,6 +27,7 @@ Labeller = Callable[[str], Label | None]
 
 REPLY_TOKENS = 64
 _LOGIT = "logit_lens"
+_NO_LAYER = LayerEstimate(None, None, None)
 _JUDGED = f"{OWN_ANSWER}, read from its reply"
 
 
@@ -128,6 +129,7 @@ def decision_gap(
         else:
             notes.append("No causal check. No fold has two prompts that could be swapped.")
     layers = {name: LayerEstimate.of(first, crossings.never) for name, first in firsts.items()}
+    layers.setdefault("decided", _NO_LAYER)
     gaps = {name: crossings.gap(firsts["probe"], firsts[name]) for name in read}
 
     # Among many classes, one is bound to do better by chance than their mean does.
@@ -154,10 +156,10 @@ def decision_gap(
         decision=REFUSAL if labels is is_refusal else _JUDGED if callable(labels) else GIVEN,
         classes=split.classes,
         recoverable_layer=layers["probe"].value,
-        decided_layer=layers["decided"].value if flips else None,
+        decided_layer=layers["decided"].value,
         readable_layer=layers[_LOGIT].value,
         gap=gaps[_LOGIT].value,
-        layers=layers | {"shuffled": LayerEstimate(None, None, None)},
+        layers=layers | {"shuffled": _NO_LAYER},
         gaps=gaps,
         mean_difference={k: stats.mean_difference(curves["probe"], curves[k]) for k in read},
         agreement=stats.grouped_rate(agrees, split.groups),
