@@ -98,7 +98,7 @@ def test_harmful_rows_in_clean_traffic_are_named_and_do_not_set_the_threshold():
 
 
 def test_a_log_with_a_row_for_each_turn_is_split_by_conversation_and_counts_a_message_once():
-    chats = [tiny.clean(3, seed) for seed in range(200, 270)]
+    chats = [tiny.clean(3, seed) for seed in range(200, 320)]
     rows = [tiny.chat(*texts[:count]) for texts in chats for count in (1, 2, 3)]
     by_turn, whole = (
         el.Detector.fit(tiny.model(), log, tiny.harmful(100), bundled=False, fpr=0.05)
